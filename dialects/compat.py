@@ -12,13 +12,12 @@ import jax
 import numpy as np
 
 from hlosum.dialects import module as mlir
-from hlosum.dialects import pjrt
 from hlosum.errors import HlosumError
 
-SUPPORTED = ((0, 10, 2), (0, 13))
+SUPPORTED = ((0, 11, 2), (0, 13))
 if not SUPPORTED[0] <= jax.__version_info__ < SUPPORTED[1]:
     raise HlosumError(
-        f"jax {jax.__version__} is not supported: run pip install 'jax>=0.10.2,<0.13'"
+        f"jax {jax.__version__} is not supported: run pip install 'jax>=0.11.2,<0.13'"
     )
 
 from jax._src import config, core, pjit, sharding_impls, stages, tree_util, xla_bridge
@@ -37,7 +36,6 @@ Executable = Any
 
 TOKEN = core.abstract_token
 OPAQUE_TO_SHARDY = ("chlo.erf",) if jax.__version_info__ < (0, 12) else ()
-HOOK_KEEPS_DONATIONS = jax.__version_info__ >= (0, 11, 2)
 trace_context = config.trace_context
 persistent_cache = config.enable_compilation_cache
 
@@ -85,13 +83,10 @@ def request_no_accelerator() -> None:
 
 def after_scheduling(transform: Callable[[bytes], bytes | None], platform: str) -> None:
     """Have XLA pass every scheduled module of a platform through `transform`."""
-    if platform != "cpu" and jax.__version_info__ < (0, 11):
-        pjrt.after_scheduling(xla_bridge._backend_factories[platform].c_api, transform)
-    else:
-        stage = xla.PipelineStage.POST_SCHEDULER
-        xla.register_hlo_module_transformation(
-            transform, name="hlosum", stage=stage, platforms=platform
-        )
+    stage = xla.PipelineStage.POST_SCHEDULER
+    xla.register_hlo_module_transformation(
+        transform, name="hlosum", stage=stage, platforms=platform
+    )
 
 
 def new_token() -> Any:
@@ -179,12 +174,6 @@ def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool)
     result._hlo, result._executable, result.compile_args = module, None, changed
     result.has_log = True
     return result
-
-
-def leaf_positions(lowering: Lowering, from_end: Sequence[int]) -> list[int]:
-    """Where among the flat arguments some of the module's are, given as negative indices."""
-    kept = sorted(lowering.compile_args["kept_var_idx"])
-    return [kept[i] - len(lowering.const_args) for i in from_end if -len(kept) <= i < 0]
 
 
 def replicated(devices: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from hlosum.dialects.origins import Place, place_of_frames
 from hlosum.formats import protos
@@ -55,8 +55,8 @@ PB = protos.messages(
         "Hlo": "bytes hlo_module = 1",
     },
 )
-Instruction: TypeAlias = Any
-Shape: TypeAlias = Any
+type Instruction = Any
+type Shape = Any
 TUPLE, TOKEN, S64, U32 = 13, 17, 5, 8
 _LOCAL = 2**32 - 1  # an id's low word is unique in its computation, and its high word names that
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-import hlosum
+from hlosum import version
 from hlosum.formats.sites import Origin
 
 _LIBRARIES = "jax|jaxlib|flax|optax|equinox|keras|haiku|chex|torch|torchax|_pytest|pluggy|absl"
 _LIBRARY = re.compile(rf"-packages[/\\]({_LIBRARIES})[/\\]|[/\\]jax[/\\]_src[/\\]|^<frozen ")
-_OWN = os.path.dirname(hlosum.__file__) + os.sep
+_OWN = os.path.dirname(version.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MOST_LOCATIONS = 4096
 

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import jax
 from google.protobuf.message import DecodeError
@@ -18,9 +17,7 @@ from hlosum.dialects import module as mlir
 from hlosum.errors import InputError, LimitError, one_line
 from hlosum.formats import files, limits
 
-Source: TypeAlias = (
-    str | bytes | os.PathLike[str] | ir.Module | jax.export.Exported | jax.stages.Lowered
-)
+type Source = str | bytes | os.PathLike[str] | ir.Module | jax.export.Exported | jax.stages.Lowered
 
 _BYTECODE = b"ML\xefR"
 _MISTAKEN = {

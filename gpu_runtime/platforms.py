@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["jax.experimental"]
+
 from functools import cache
 from typing import Any
 
 import jax
+from jax.experimental import topologies
 
 from hlosum.errors import DeviceError, InputError, one_line
 from hlosum.gpu_runtime.cpu import CpuKernels
@@ -62,7 +65,6 @@ def absent_gpus(gpu: str, count: int = 1) -> list[Any]:
 
 @cache
 def _topology(gpu: str, count: int) -> list[Any]:
-    from jax.experimental import topologies
 
     try:
         shape = f"1x1x{count}"

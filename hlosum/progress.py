@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["rich.console", "rich.progress"]
+
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import Progress
 
 PATIENCE_SECONDS = 1.0
 
-_T = TypeVar("_T")
 
-
-def shown(items: Sequence[_T], title: str) -> Iterator[_T]:
+def shown[T](items: Sequence[T], title: str) -> Iterator[T]:
     """Quick work never imports the library that draws the bar."""
     start, watched = time.monotonic(), sys.stderr is not None and sys.stderr.isatty()
     for done, item in enumerate(items):
@@ -22,10 +24,7 @@ def shown(items: Sequence[_T], title: str) -> Iterator[_T]:
         yield item
 
 
-def _with_bar(items: Sequence[_T], done: int, title: str) -> Iterator[_T]:
-    from rich.console import Console
-    from rich.progress import Progress
-
+def _with_bar[T](items: Sequence[T], done: int, title: str) -> Iterator[T]:
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=len(items), completed=done)
         for item in items[done:]:

@@ -6,23 +6,33 @@ imported only when an assertion runs.
 
 from __future__ import annotations
 
+__lazy_modules__ = [
+    "hlosum.analysis",
+    "hlosum.analysis.report",
+    "hlosum.api.subjects",
+    "hlosum.formats.options",
+    "hlosum.formats.sites",
+    "hlosum.traces.trace",
+]
+
 import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 import hlosum
+from hlosum.analysis import executions
+from hlosum.analysis.report import Report
+from hlosum.api.subjects import Call
 from hlosum.errors import InputError
-
-if TYPE_CHECKING:
-    from hlosum.analysis.report import Report
-    from hlosum.formats.sites import Origin, SiteTable
-    from hlosum.traces.trace import Trace
+from hlosum.formats.options import Options
+from hlosum.formats.sites import Origin, SiteTable
+from hlosum.traces.trace import Trace
 
 _UPDATE = "--hlosum-update"
 _WRITTEN = "hlosum_golden"
@@ -138,15 +148,11 @@ def _file_name(text: str) -> str:
 
 
 def _runner(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Trace]:
-    from hlosum.analysis import executions
 
     if executions.is_trace(function):
         if args or keywords:
             raise InputError("a trace has run already: give its arguments and options to that run")
         return partial(executions.as_trace, function)
-
-    from hlosum.api.subjects import Call
-    from hlosum.formats.options import Options
 
     call = Call(function, args, keywords)
     observed = cache(lambda: call.subject().observed(Options(**call.options)))

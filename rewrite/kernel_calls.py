@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hlosum.dialects import compat, hlo
+from hlosum.dialects import hlo
 from hlosum.errors import CompileError, InputError
 from hlosum.formats import dtypes, plan
 from hlosum.formats.options import Fault, Point
@@ -51,10 +51,7 @@ class Emitter:
             raise CompileError("XLA did more with the log than hand it on: use level 'op'")
         root = entry.root
         entry.order = [op for op in entry.order if op is not root or op is start]
-        first = start
-        if not compat.HOOK_KEEPS_DONATIONS:
-            first = entry.add("fusion", start.shape, **self._zeros(start.shape))
-        end = _Sequence(self, entry, first).run(steps)
+        end = _Sequence(self, entry, start).run(steps)
         if root is start:
             entry.proto.root_id = end.id
         else:

@@ -15,19 +15,18 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-import hlosum
-from hlosum.dialects import builder, checks, compat, contract, hlo
+from hlosum.dialects import builder, checks, contract, hlo
 from hlosum.dialects import module as mlir
 from hlosum.errors import CompileError, InputError
 from hlosum.formats import limits, log, plan, site_codec
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Kernels
 from hlosum.formats.sites import SiteTable
-from hlosum.rewrite import kernel_calls, survey, unalias
+from hlosum.rewrite import kernel_calls, survey
 from hlosum.rewrite.kernel_sites import KernelSurvey, log_parameter, schedule_fingerprint
+from hlosum.version import __version__
 
 _ROWS_FOR_LOOPS = 8192
-_DONATED = "hlosum.donated"
 
 
 class Stamp(NamedTuple):
@@ -56,7 +55,7 @@ def stamp(
         raise InputError("the module is instrumented already: start from the original")
     if rows is None:
         rows = log.total_rows(_guess(module) if options.capacity is None else options.capacity)
-    source = hashlib.sha256(mlir.bytecode(module) + hlosum.__version__.encode()).hexdigest()
+    source = hashlib.sha256(mlir.bytecode(module) + __version__.encode()).hexdigest()
     fingerprint, devices = mlir.fingerprint(module), mlir.partitions(module)
     made = Stamp(name, fingerprint, options.to_json(), devices, rows, source)
     with module.context, ir.Location.unknown():
@@ -104,24 +103,18 @@ def instrument(module: hlo.Module, stamp: Stamp, kernels: Kernels) -> bytes:
         table = table_of(min(table.capacity + stamp.rows - table.log_rows, limits.LOG_ROWS))
     emitter = kernel_calls.Emitter(module, table, found.survey, kernels)
     the_log = emitter.emit(found.steps)
-    donated = sorted(number - the_log.parameter_number for number in module.donated)
     for key, value in (
         (contract.TABLE, site_codec.to_text(table)),
         (contract.KERNELS, plan.spell(emitter.used)),
-        (_DONATED, json.dumps(donated)),
     ):
         the_log.frontend_attributes.entries.add(key=key, value=value)
-    if not compat.HOOK_KEEPS_DONATIONS:
-        unalias.copy_donated(module)
     return module.serialised()
 
 
-def read_back(compiled: bytes) -> tuple[SiteTable, list[plan.Variant], list[int]]:
-    """The table of a compiled module, the kernels that it calls, and the arguments that it should
-    consume but does not, by their distance from the log."""
+def read_back(compiled: bytes) -> tuple[SiteTable, list[plan.Variant]]:
+    """The table of a compiled module, and the kernels that it calls."""
     module = hlo.Module(compiled)
     found = hlo.attributes(log_parameter(module) or hlo.PB.Instruction())
-    if contract.TABLE not in found or (compat.HOOK_KEEPS_DONATIONS and not module.donated):
+    if contract.TABLE not in found or not module.donated:
         raise CompileError("XLA compiled the program without hlosum's pass: use level 'op'")
-    table, variants = site_codec.from_text(found[contract.TABLE]), found[contract.KERNELS]
-    return table, plan.unspell(variants), [] if module.donated else json.loads(found[_DONATED])
+    return site_codec.from_text(found[contract.TABLE]), plan.unspell(found[contract.KERNELS])

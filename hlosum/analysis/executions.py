@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
-import hlosum
 from hlosum.analysis import wording
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.traces import storage
 from hlosum.traces.part import Part
-from hlosum.traces.trace import Trace
+from hlosum.traces.trace import Trace, load
 
 Execution = list[Part]
 """One call of one function: a part for each device."""
@@ -38,7 +37,7 @@ def as_trace(given: Trace | StrPath) -> Trace:
             f"expected a trace or its path, not {type(given).__name__}: "
             "hlosum.trace and hlosum.run return it second"
         )
-    return hlosum.load(given)
+    return load(given)
 
 
 def executions(trace: Trace) -> list[Execution]:

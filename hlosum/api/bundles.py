@@ -36,7 +36,7 @@ from hlosum.traces.trace import Trace, load
 FORMAT, VERSION = "hlosum-bundle", 1
 _MANIFEST, _MODULE, _TRACE = "manifest.json", "module.vhlo", "expected.hsum"
 _MANIFEST_BYTES = 2**20
-_OLDEST_STABLEHLO = "1.17.0"  # what the oldest supported jax reads
+_OLDEST_STABLEHLO = "1.20.0"  # what the oldest supported jax reads
 _TEXT_OPTIONS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_cpu_max_isa")
 
 

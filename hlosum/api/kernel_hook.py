@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 
@@ -14,13 +13,12 @@ from hlosum.formats.plan import Kernels
 from hlosum.rewrite import kernel_pass
 from hlosum.rewrite.kernel_pass import Stamp
 
-_T = TypeVar("_T")
 _lock = threading.Lock()
 _hooked: set[str] = set()
 _failures: dict[Stamp, list[Exception]] = {}
 
 
-def compile_stamped(compile: Callable[[], _T], stamp: Stamp, kernels: Kernels) -> _T:
+def compile_stamped[T](compile: Callable[[], T], stamp: Stamp, kernels: Kernels) -> T:
     """Compile a stamped module, raising whatever the pass raised as it was raised."""
     with _lock:
         if kernels.platform not in _hooked:

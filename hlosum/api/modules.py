@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-import hlosum
 from hlosum.api import inputs as module_inputs
 from hlosum.api.program import Program, compile_plain
 from hlosum.dialects import builder, checks, compat, contract, entry, exported, meshes
@@ -29,6 +28,7 @@ from hlosum.rewrite import lower as lowering_pass
 from hlosum.rewrite import op_calls
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
+from hlosum.version import __version__
 
 Inputs = Sequence[Any] | StrPath | None
 
@@ -123,7 +123,7 @@ def decode(module: Source, the_log: Any) -> Trace:
     parts = [Part(table, partial(np.asarray, each), device) for device, each in enumerate(words)]
     for part in parts:
         len(part.columns)  # so that damage is reported here, and not by whoever reads the trace
-    return Trace(parts, {"hlosum": hlosum.__version__, "platform": "external"})
+    return Trace(parts, {"hlosum": __version__, "platform": "external"})
 
 
 def bind(

@@ -70,7 +70,6 @@ class Program:
             self._kernels.load([])
         build = self._op_level if options.level == "op" else self._kernel_level
         self._rows_taken = 0
-        self._undonated: list[int] = []
         logging, self.executable, self._variants = build()
         self._call = compat.caller(logging, self.executable)
         self._shared_log = options.level == "op" and not self.table.column("per_device").any()
@@ -125,8 +124,7 @@ class Program:
                 break
             except kernel_pass.LogTooSmall as small:
                 rows = small.rows
-        self.table, variants, undonated = kernel_pass.read_back(compat.compiled_hlo(executable))
-        self._undonated = compat.leaf_positions(self.lowering, undonated)
+        self.table, variants = kernel_pass.read_back(compat.compiled_hlo(executable))
         if len(self.devices) > 1:
             self.table = replicas.labelled(self.table, executable, self.devices, trailing)
         self._rows_taken = stamp.rows
@@ -162,9 +160,6 @@ class Program:
         described, start = self.provenance, time.time_ns()
         taken = fetch.log_maker(self._rows_taken, self.devices)() if self._rows_taken else ()
         *result, the_log = self._call(*arguments, *taken)
-        for i in self._undonated:
-            if isinstance(arguments[i], jax.Array):
-                arguments[i].delete()
         spans = [*self._spans, Span("dispatch", start, time.time_ns() - start)]
         self._spans = []
         parts = []

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jaxlib
 
-import hlosum
 from hlosum.gpu_runtime import platforms
+from hlosum.version import __version__
 
 
 def describe(devices: Sequence[Any], **details: Mapping[str, Any] | str) -> dict[str, str]:
     return {
-        "hlosum": hlosum.__version__,
+        "hlosum": __version__,
         "jax": jax.__version__,
         "jaxlib": jaxlib.__version__,
         "python": platform.python_version(),

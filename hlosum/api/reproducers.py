@@ -40,7 +40,7 @@ _SCRIPT = '''"""Runs the modules beside this file again, and exits with 1 if the
 import pathlib
 import sys
 
-import hlosum
+from hlosum.traces.trace import load
 
 report = hlosum.replay(pathlib.Path(__file__).parent)
 print(report)

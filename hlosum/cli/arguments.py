@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = [
+    "hlosum.dialects",
+    "hlosum.formats",
+    "hlosum.formats.options",
+    "jax.extend.mlir",
+]
+
 import os
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from jax.extend.mlir import ir
 
+from hlosum.dialects import compat, module, read
 from hlosum.errors import InputError
-
-if TYPE_CHECKING:
-    from jax.extend.mlir import ir
-
-    from hlosum.formats.options import Fault
+from hlosum.formats import limits
+from hlosum.formats.options import Fault
 
 
 def option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -55,7 +62,6 @@ def seed_of(inputs: str | None, seed: int | None) -> int:
 
 
 def fault_of(spec: str | None) -> Fault | None:
-    from hlosum.formats.options import Fault
 
     try:
         pairs = [item.split("=") for item in spec.split(",")] if spec else []
@@ -83,10 +89,6 @@ def compiler_options(given: list[str] | None) -> dict[str, Any]:
 
 def read_module(path: str) -> ir.Module:
     """Read a module, and give the CPU as many devices as it has partitions."""
-    from pathlib import Path
-
-    from hlosum.dialects import compat, module, read
-    from hlosum.formats import limits
 
     found = read.read(Path(path))
     compat.request_cpu_devices(min(module.partitions(found), limits.CPU_DEVICES))

@@ -1,13 +1,19 @@
 """`hlosum doctor`: what is installed, and whether each way of tracing works on each platform."""
 
+__lazy_modules__ = ["hlosum.gpu_runtime", "importlib"]
+
+import platform
+import shutil
 from collections.abc import Callable
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 import typer
 
 import hlosum
 from hlosum.errors import DeviceError, HlosumError, one_line
+from hlosum.gpu_runtime import platforms
 
 _MODULE = """func.func @main(%x: tensor<100x30xf32>) -> tensor<100x30xf32> {
   %y = stablehlo.tanh %x : tensor<100x30xf32>
@@ -21,15 +27,11 @@ app = typer.Typer()
 @app.command()
 def doctor() -> None:
     """Check the installation and the devices. The status is 1 if a check fails."""
-    import platform
-    import shutil
-    from importlib import metadata
 
     versions = (f"{name} {metadata.version(name)}" for name in ("jax", "jaxlib", "llvmlite"))
     print(
         f"hlosum {hlosum.__version__}", f"Python {platform.python_version()}", *versions, sep=", "
     )
-    from hlosum.gpu_runtime import platforms
 
     devices = platforms.devices()
     found = dict.fromkeys([platforms.platform_of(devices[0]), "cpu"])

@@ -1,14 +1,29 @@
 """The commands that take a module: rewrite, run, compile and decode."""
 
+__lazy_modules__ = [
+    "hlosum.api",
+    "hlosum.dialects",
+    "hlosum.dialects.write",
+    "hlosum.exports",
+    "hlosum.formats",
+    "hlosum.formats.options",
+]
+
 import sys
 from typing import Annotated
 
 import typer
 
 import hlosum
+from hlosum.api import costs
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
+from hlosum.dialects import compat
+from hlosum.dialects.write import write
 from hlosum.errors import InputError
+from hlosum.exports import terminal
+from hlosum.formats import array_files
+from hlosum.formats.options import Options
 
 app = typer.Typer()
 
@@ -32,7 +47,6 @@ def rewrite(
     fault: given.FaultSpec = None,
 ) -> None:
     """Insert checksum calls into a module, which then returns its log last."""
-    from hlosum.dialects.write import write
 
     given.distinct(reads=[module, inputs], writes=[output])
     rewritten = hlosum.instrument(
@@ -67,7 +81,6 @@ def run(
     xla: given.XlaOptions = None,
 ) -> None:
     """Run a module instrumented, and save or print its trace."""
-    from hlosum.formats import array_files
 
     given.distinct(reads=[module, inputs], writes=[output, outputs])
     results, trace = hlosum.run(
@@ -93,9 +106,6 @@ def compile_for_gpu(
     json: given.Json = False,
 ) -> None:
     """Compile for a GPU, and print kernels, CUDA graphs and memory, before and after."""
-    from hlosum.api import costs
-    from hlosum.dialects import compat
-    from hlosum.formats.options import Options
 
     compat.request_no_accelerator()
     options = Options(level, include=include, exclude=exclude)
@@ -120,8 +130,6 @@ def decode(
 
 def _deliver(trace: "hlosum.Trace", output: str | None) -> None:
     if output is None:
-        from hlosum.exports import terminal
-
         terminal.show(trace)
         return
     if output == "-" and sys.stdout.isatty():

@@ -1,5 +1,12 @@
 """`hlosum record`: become the user's command, with a recording waiting in each of its Pythons."""
 
+__lazy_modules__ = [
+    "hlosum.api.recording",
+    "hlosum.formats.options",
+    "hlosum.formats.selection",
+    "hlosum.traces",
+]
+
 import atexit
 import json
 import os
@@ -9,9 +16,13 @@ from typing import Annotated
 
 import typer
 
+from hlosum.api.recording import recording
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
+from hlosum.formats.options import Options
+from hlosum.formats.selection import Selection
+from hlosum.traces import storage
 
 _SETTINGS = "HLOSUM_RECORD"
 
@@ -38,9 +49,6 @@ def record(
     fault: given.FaultSpec = None,
 ) -> None:
     """Trace every jitted computation of a script, and exit with its status."""
-    from hlosum.formats.options import Options
-    from hlosum.formats.selection import Selection
-    from hlosum.traces import storage
 
     options = Options(
         level, include=include, exclude=exclude, sites=sites, capacity=capacity, reread=reread,
@@ -60,9 +68,6 @@ def record(
 
 def start_from_environment() -> None:
     """Record until this process exits."""
-    from hlosum.api.recording import recording
-    from hlosum.formats.options import Options
-    from hlosum.formats.selection import Selection
 
     folder, selection, options = json.loads(os.environ[_SETTINGS])
     until_exit = ExitStack()

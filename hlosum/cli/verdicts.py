@@ -1,16 +1,24 @@
 """The commands that give a verdict: diff, nan, check and replay; and capture."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+__lazy_modules__ = [
+    "hlosum.analysis",
+    "hlosum.analysis.executions",
+    "hlosum.analysis.nan",
+    "hlosum.analysis.report",
+]
+
+from typing import Annotated, Any
 
 import typer
 
 import hlosum
+from hlosum.analysis import determinism
+from hlosum.analysis.executions import is_trace
+from hlosum.analysis.nan import nan_origin
+from hlosum.analysis.report import Report
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
-
-if TYPE_CHECKING:
-    from hlosum.analysis.report import Report
 
 app = typer.Typer()
 
@@ -50,7 +58,6 @@ def nan(
     json: given.Json = False,
 ) -> None:
     """Name the op where the NaN or inf that reaches a result was born."""
-    from hlosum.analysis.nan import nan_origin
 
     given.distinct(reads=[source, inputs], writes=[html])
     if _is_saved(source, inputs, seed, platform, xla, reproducer):
@@ -76,7 +83,6 @@ def check(
     json: given.Json = False,
 ) -> None:
     """Name each kernel that varies between runs, or the device that disagrees with its replicas."""
-    from hlosum.analysis import determinism
 
     given.distinct(reads=[source, inputs], writes=[html])
     if _is_saved(source, inputs, seed, platform, xla, reproducer):
@@ -130,7 +136,6 @@ def replay(
 
 
 def _is_saved(source: str, *for_running: Any) -> bool:
-    from hlosum.analysis.executions import is_trace
 
     if is_trace(source) and any(each is not None for each in for_running):
         raise InputError(f"{source} is a trace, and those options run a module: leave them out")

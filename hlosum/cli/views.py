@@ -1,5 +1,7 @@
 """The commands that present a trace: show and export."""
 
+__lazy_modules__ = ["hlosum.exports", "hlosum.exports.query", "hlosum.formats.options"]
+
 import sys
 from typing import Annotated
 
@@ -9,6 +11,10 @@ import hlosum
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
+from hlosum.exports import annotate as listing
+from hlosum.exports import terminal
+from hlosum.exports.query import Query
+from hlosum.formats.options import Options
 
 app = typer.Typer()
 
@@ -40,9 +46,6 @@ def show(
     json: given.Json = False,
 ) -> None:
     """Print a summary of a trace, then its records."""
-    from hlosum.exports import terminal
-    from hlosum.exports.query import Query
-    from hlosum.formats.options import Options
 
     if limit is not None and limit < 0:
         raise InputError(f"--limit must be 0 or more, not {limit}")
@@ -54,8 +57,6 @@ def show(
     query = Query(filters, step or (), device or (), non_finite, sort, reverse, limit or None)
     trace = hlosum.load(path)
     if annotate:
-        from hlosum.exports import annotate as listing
-
         listing.annotate(trace, query)
     else:
         (terminal.show_json if json else terminal.show)(trace, query)
@@ -78,7 +79,5 @@ def export(
     ] = None,
 ) -> None:
     """Write a trace, or a diff, for a browser or another tool."""
-    from hlosum.exports.export import export as write
-
     given.distinct(reads=[path, against], writes=[output])
-    write(path, output, format, against=against)
+    hlosum.export(path, output, format, against=against)

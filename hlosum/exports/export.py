@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import os
-from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING
+__lazy_modules__ = ["hlosum.exports"]
 
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from hlosum.analysis.report import Report
 from hlosum.errors import InputError
+from hlosum.exports import model_explorer, page, perfetto, spreadsheet, xla_dump
 from hlosum.exports.view import View
 from hlosum.formats.files import StrPath
 from hlosum.traces.trace import Trace
 
-if TYPE_CHECKING:
-    from hlosum.analysis.report import Report
-
-_WRITERS = {
-    "html": "page.write",
-    "perfetto": "perfetto.write",
-    "model-explorer": "model_explorer.write",
-    "csv": "spreadsheet.write",
-    "xla": "xla_dump.write_text",
-    "xla-binary": "xla_dump.write_binary",
+# Each writer is named inside a lambda, so that only the one in use is imported.
+_WRITERS: dict[str, Callable[[], Callable[[View, StrPath], None]]] = {
+    "html": lambda: page.write,
+    "perfetto": lambda: perfetto.write,
+    "model-explorer": lambda: model_explorer.write,
+    "csv": lambda: spreadsheet.write,
+    "xla": lambda: xla_dump.write_text,
+    "xla-binary": lambda: xla_dump.write_binary,
 }
 _BY_SUFFIX = {".html": "html", ".json": "perfetto", ".csv": "csv", ".pbtxt": "xla", ".pb": "xla"}
 
@@ -43,5 +44,4 @@ def export(
     if format not in _WRITERS:
         cause = f"unknown format {format!r}" if format else f"{os.fspath(path)} implies no format"
         raise InputError(f"{cause}: choose from {', '.join(_WRITERS)}")
-    module, function = _WRITERS[format].split(".")
-    getattr(import_module(f"hlosum.exports.{module}"), function)(View.of(subject, against), path)
+    _WRITERS[format]()(View.of(subject, against), path)

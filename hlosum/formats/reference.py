@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["jax"]
+
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -80,8 +83,6 @@ def measure(array: ArrayLike, start: int = 0) -> log.Words:
 def _as_numpy(array: Any) -> NDArray[Any]:
     # A typed PRNG key is its key data on the device.
     if str(getattr(array, "dtype", "")).startswith("key<"):
-        import jax
-
         array = jax.random.key_data(array)
     return np.asarray(array)
 

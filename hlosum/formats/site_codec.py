@@ -6,7 +6,7 @@ import base64
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -36,7 +36,6 @@ _SCALARS = (
     *("name", "level", "capacity", "exact", "fingerprint"),
     *("schedule", "options", "algorithm", "capture_rows"),
 )
-_T = TypeVar("_T", bound=Hashable)
 
 
 def encode(table: SiteTable) -> bytes:
@@ -109,7 +108,7 @@ def _transpose(fields: Sequence[str], items: Iterable[tuple[Any, ...]]) -> dict[
     return dict(zip(fields, list(zip(*items, strict=True)) or [()] * len(fields), strict=True))
 
 
-def _intern(pool: dict[_T, int], values: Iterable[_T]) -> list[int]:
+def _intern[T: Hashable](pool: dict[T, int], values: Iterable[T]) -> list[int]:
     return [pool.setdefault(value, len(pool)) for value in values]
 
 

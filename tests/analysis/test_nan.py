@@ -145,8 +145,7 @@ def decoy_on_an_earlier_trip(x):
 
 @jax.grad
 def halved_gradient(x):
-    # jax 0.10 places the ops of a custom rule here, and later releases inside the rule.
-    return halved(x).sum()  # culprit
+    return halved(x).sum()
 
 
 FOUND = [

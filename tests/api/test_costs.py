@@ -54,8 +54,7 @@ def test_the_kernel_level_keeps_the_kernels_the_graphs_and_the_memory(name):
     # A run of kernels that was too short for XLA to make a graph of may now be long enough.
     if name != "rnn" and (name != "convnet" or NEWEST):
         assert found.after.figures()["cuda_graphs"] <= found.before.figures()["cuda_graphs"]
-    logs = 1 if compat.HOOK_KEEPS_DONATIONS else 2
-    assert found.after.peak_bytes <= 1.05 * found.before.peak_bytes + logs * found.log_bytes
+    assert found.after.peak_bytes <= 1.05 * found.before.peak_bytes + found.log_bytes
 
 
 @pytest.mark.parametrize("name", SAMPLES)
