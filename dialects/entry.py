@@ -20,6 +20,7 @@ def normalised(module: ir.Module) -> ir.Module:
     resources.inline(module)
     function = mlir.entry(module)
     with module.context, function.location:
+        _own_constants(module)
         function.attributes["sym_name"] = ir.StringAttr.get("main")
         function.attributes["sym_visibility"] = ir.StringAttr.get("public")
         if "sym_name" not in module.operation.attributes:
@@ -41,6 +42,16 @@ def normalised(module: ir.Module) -> ir.Module:
             _drop(function, "res_attrs")
         mlir.retype(function)
     return module
+
+
+def _own_constants(module: ir.Module) -> None:
+    """A GPU's plugin is handed StableHLO alone, and refuses `arith`'s constants."""
+    for op in mlir.walk(module.operation):
+        if op.name == "arith.constant" and builder.describe(op.result.type):
+            with ir.InsertionPoint(op), op.location:
+                own = builder.emit("constant", [], [op.result.type], value=op.attributes["value"])
+            op.result.replace_all_uses_with(own.result)
+            op.erase()
 
 
 def _drop(op: ir.Operation, name: str) -> None:

@@ -58,6 +58,7 @@ PB = protos.messages(
 type Instruction = Any
 type Shape = Any
 TUPLE, TOKEN, S64, U32 = 13, 17, 5, 8
+_HOST_MEMORY = 5
 _LOCAL = 2**32 - 1  # an id's low word is unique in its computation, and its high word names that
 
 FREE = frozenset(
@@ -82,6 +83,15 @@ def tuple_shape(members: Sequence[Shape]) -> Shape:
 
 def size(shape: Shape) -> int:
     return math.prod(shape.dimensions)
+
+
+def on_host(shape: Shape) -> bool:
+    return bool(shape.layout.memory_space == _HOST_MEMORY)
+
+
+def is_repeat(op: Instruction) -> bool:
+    """Whether it is a kernel that XLA's rematerialisation added."""
+    return ".remat" in op.name and op.opcode not in FREE
 
 
 def attributes(op: Instruction) -> dict[str, str]:
@@ -111,6 +121,23 @@ class Computation:
 
     def operands(self, instruction: Instruction) -> list[Instruction]:
         return [self[i] for i in instruction.operand_ids]
+
+    def source(self, whole: Instruction, index: int) -> Instruction | None:
+        """What a member of a tuple is, behind any tuples that only hand it on."""
+        if whole.opcode != "tuple":
+            return None
+        member = self[whole.operand_ids[index]]
+        if member.opcode == "get-tuple-element":
+            return self.source(self.operands(member)[0], member.tuple_index) or member
+        return member
+
+    def upstream(self, last: Instruction) -> list[Instruction]:
+        """`last` and all that it is computed from, in order."""
+        needed = {last.id}
+        for each in reversed(self.order):
+            if each.id in needed:
+                needed.update(operand.id for operand in self.operands(each))
+        return [each for each in self.order if each.id in needed]
 
     def users(self) -> dict[int, list[Instruction]]:
         found: dict[int, list[Instruction]] = {each.id: [] for each in self._by_id.values()}

@@ -47,6 +47,7 @@ def checksum(variant: Variant) -> ir.Module:
         code.call("llvm.nvvm.membar.gl", VOID)
         ticket = the_log.at(log.TICKET, I32).atomic("add", code.constant(1, I32))
         with code.when(ticket.to(I64) == _register(code, "nctaid") - 1):
+            code.call("llvm.nvvm.membar.gl", VOID)
             the_log.store(code.constant(0, I32), log.TICKET)
             kernel.close_row(the_log, capacity, entry)
     return _finish(code)

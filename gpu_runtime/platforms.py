@@ -36,7 +36,8 @@ def platform_of(device: Any) -> str:
     """`cpu`, `cuda`, or a platform that has no native kernels, such as `tpu` or `rocm`."""
     if device.platform != "gpu":
         return str(device.platform)
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    version = device.client.platform_version.lower()
+    return next((name for name in ("rocm", "oneapi", "cuda") if name in version), "gpu")
 
 
 def devices(platform: str | None = None, count: int = 1) -> list[Any]:

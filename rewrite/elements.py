@@ -32,14 +32,15 @@ def code_of(part: Tensor, width: int) -> Tensor:
         return part.convert(unsigned)
     if dtype.bits < 8 and not dtype.is_float:
         return part.convert("i32").bitcast("ui32").convert(unsigned) & dtype.mask
-    if dtype.bits < 8:
+    if dtype.bits == 6:
         return _small_float_code(part, dtype).convert(unsigned)
     return part.bitcast(f"ui{dtype.bits}").convert(unsigned)
 
 
 def _small_float_code(part: Tensor, dtype: DType) -> Tensor:
     """No integer is 6 bits wide, so the code is rebuilt from the float32, which is exact."""
-    number, mantissa = part.convert("f32"), dtype.mantissa or 0
+    # XLA may merge a narrowing with the widening after it, and so skip its rounding.
+    number, mantissa = part.apply("optimization_barrier").convert("f32"), dtype.mantissa or 0
     bits, size = number.bitcast("ui32"), number.apply("abs")
     normal = ((bits & 0x7FFFFFFF) >> (23 - mantissa)) - ((127 - dtype.bias) << mantissa)
     small = (size * 2.0 ** (dtype.bias - 1 + mantissa)).convert("ui32")

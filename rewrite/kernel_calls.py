@@ -44,10 +44,10 @@ class Emitter:
     def emit(self, steps: Sequence[Step]) -> hlo.Instruction:
         """Returns the parameter that brings the log."""
         for op in list(self.module.scheduled()):
-            if op.custom_call_target == "AllocateBuffer":
+            if op.custom_call_target == "AllocateBuffer" and not hlo.on_host(op.shape):
                 self._zero(op)  # or what is left of it in a later value would look like a fault
         entry, start = self.module.entry, log_parameter(self.module)
-        if entry.users()[start.id] not in ([], [entry.root]):
+        if entry.root is not start and entry.source(entry.root, -1) is not start:
             raise CompileError("XLA did more with the log than hand it on: use level 'op'")
         root = entry.root
         entry.order = [op for op in entry.order if op is not root or op is start]

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
@@ -21,7 +23,7 @@ from hlosum.errors import CompileError, InputError
 from hlosum.formats import limits, log, plan, site_codec
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Kernels
-from hlosum.formats.sites import SiteTable
+from hlosum.formats.sites import RECOMPUTED, Kind, Site, SiteTable
 from hlosum.rewrite import kernel_calls, survey
 from hlosum.rewrite.kernel_sites import KernelSurvey, log_parameter, schedule_fingerprint
 from hlosum.version import __version__
@@ -117,4 +119,22 @@ def read_back(compiled: bytes) -> tuple[SiteTable, list[plan.Variant]]:
     found = hlo.attributes(log_parameter(module) or hlo.PB.Instruction())
     if contract.TABLE not in found or not module.donated:
         raise CompileError("XLA compiled the program without hlosum's pass: use level 'op'")
-    return site_codec.from_text(found[contract.TABLE]), plan.unspell(found[contract.KERNELS])
+    table = site_codec.from_text(found[contract.TABLE])
+    if b".remat" in compiled:
+        table = _with_recomputed(table, module)
+    return table, plan.unspell(found[contract.KERNELS])
+
+
+def _with_recomputed(table: SiteTable, module: hlo.Module) -> SiteTable:
+    """Short of memory, a GPU's compiler repeats kernels after the pass. Each repeat gets a site
+    with no records, whose operands are the first kernel's results."""
+    results = defaultdict(list)
+    for number, site in enumerate(table.sites):
+        if site.kind == Kind.VALUE:
+            results[site.origin.op].append(number)
+    added = []
+    for op in filter(hlo.is_repeat, module.scheduled()):
+        if not (name := op.name.partition(".remat")[0]).startswith("hlosum"):
+            origin = module.place(op).origin(op.name)
+            added.append(Site(Kind.VALUE, origin, operands=tuple(results[name]), skip=RECOMPUTED))
+    return replace(table, sites=(*table.sites, *added))

@@ -22,7 +22,7 @@ Tree = Any
 """The site of an array, `NONE` for a constant, or a list of trees for a tuple."""
 
 _COLLECTIVE = re.compile(r"all-|collective-|reduce-scatter|ragged-all|recv")
-_HOST_MEMORY, _LONGEST_DETOUR = 5, 4
+_LONGEST_DETOUR = 4
 _IN_FLIGHT = "in flight: its result is recorded when it is done"
 _ONE_KERNEL = "XLA compiled this loop or call into one kernel: its results are recorded"
 _MAY_BE_OVERWRITTEN = "the kernel may overwrite this input in place"
@@ -98,12 +98,8 @@ class KernelSurvey:
         return not shared and "xla_cpu_small_call" not in hlo.attributes(op)
 
     def _kernel(self, scope: _Scope, op: hlo.Instruction, operands: list[Tree]) -> Tree:
-        sources = tuple(dict.fromkeys(site for site in _leaves(operands) if site != NONE))
         inside = list(self._inside(op))
-        fused = tuple(dict.fromkeys(self._origin(each) for each in inside))
-        candidates = chain([self._origin(op)], reversed(fused), self._served(scope, op))
-        origin = next((each for each in candidates if each.file), self._origin(op))
-        origin = origin._replace(op=op.name)
+        origin, sources, fused = self._made_of(scope, op, inside, operands)
         crosses = any(_COLLECTIVE.match(each.opcode) for each in inside)
         if op.opcode.endswith(("-start", "-update")) or op.opcode in ("send", "recv"):
             site = Site(
@@ -118,9 +114,37 @@ class KernelSurvey:
         text = op.custom_call_target or op.opcode
         extra = {"fused": fused, "attributes": text, "collective": crosses}
         self._reread(scope, op, operands, origin, Kind.BEFORE)
-        tree = self._define(scope, op, origin, sources, unused=_unused(scope, op), **extra)
+        calls_library = op.opcode == "async-done" or any(x.custom_call_target for x in inside)
+        unused = _unused(scope, op) if calls_library else ()
+        results = self._results(scope, op, operands)
+        tree = self._define(scope, op, origin, sources, unused=unused, results=results, **extra)
         self._reread(scope, op, operands, origin, Kind.AFTER)
         return tree
+
+    def _made_of(
+        self, scope: _Scope, op: hlo.Instruction, inside: list[hlo.Instruction], operands: Tree
+    ) -> tuple[Origin, tuple[int, ...], tuple[Origin, ...]]:
+        """A kernel's line, its operands' sites, and the source ops in it."""
+        sources = tuple(dict.fromkeys(site for site in _leaves(operands) if site != NONE))
+        fused = tuple(dict.fromkeys(map(self._origin, inside)))
+        own = [] if op.opcode == "fusion" and op.shape.tuple_shapes else [self._origin(op)]
+        candidates = chain(own, reversed(fused), [self._origin(op)], self._served(scope, op))
+        origin = next((each for each in candidates if each.file), self._origin(op))
+        return origin._replace(op=op.name), sources, fused
+
+    def _results(
+        self, scope: _Scope, op: hlo.Instruction, operands: list[Tree]
+    ) -> list[tuple[Origin, tuple[int, ...], tuple[Origin, ...]]]:
+        """Each result of a fusion comes from its own ops, which may be lines from the others'."""
+        if op.opcode != "fusion" or (fused := self._module.called(op)[0]).root.opcode != "tuple":
+            return []
+        results = []
+        for member in fused.operands(fused.root):
+            needed = fused.upstream(member)
+            inside = [inner for each in needed for inner in self._inside(each)]
+            given = [operands[x.parameter_number] for x in needed if x.opcode == "parameter"]
+            results.append(self._made_of(scope, op, inside, given))
+        return results
 
     def _served(self, scope: _Scope, op: hlo.Instruction) -> Iterator[Origin]:
         """What a kernel of XLA's own making works for, such as the last stage of a reduction."""
@@ -166,6 +190,7 @@ class KernelSurvey:
         sources: tuple[int, ...],
         first: int = 0,
         unused: Sequence[int] = (),
+        results: Sequence[tuple[Origin, tuple[int, ...], tuple[Origin, ...]]] = (),
         **extra: Any,
     ) -> Tree:
         """A site for each array in `op`'s result."""
@@ -186,6 +211,9 @@ class KernelSurvey:
                 buffer = buffer._replace(window=window, shape=window.shape) if window else buffer
                 skip = "" if window else survey.UPDATED_IN_PLACE
             result = first + (path[0] if path else 0)
+            if results:
+                own, given, extra["fused"] = results[path[0]]
+                return self._add(scope, buffer, op, Kind.VALUE, own, given, result, skip, **extra)
             return self._add(scope, buffer, op, Kind.VALUE, origin, sources, result, skip, **extra)
 
         return define(op.shape, ())
@@ -205,7 +233,7 @@ class KernelSurvey:
         shape, dtype = buffer.shape, dtypes.BY_HLO.get(buffer.shape.element_type)
         if dtype is None or any(shape.is_dynamic) or shape.layout.tiles:
             skip = survey.NOT_AN_ARRAY
-        elif shape.layout.memory_space == _HOST_MEMORY:
+        elif hlo.on_host(shape):
             skip = survey.ON_HOST
         number = self.survey.add(
             Site(
@@ -396,8 +424,6 @@ def _hands_on(body: hlo.Computation, index: int) -> bool:
 def _unused(scope: _Scope, op: hlo.Instruction) -> Sequence[int]:
     """Members of a library call's result that nothing reads. Its workspace is one."""
     readers = scope.users[op.id]
-    if not (op.custom_call_target or op.fusion_kind == "kCustom" or op.opcode == "async-done"):
-        return ()
     if op is scope.computation.root or any(u.opcode != "get-tuple-element" for u in readers):
         return ()
     root = scope.computation.root.id

@@ -159,7 +159,7 @@ class _Emitter:
             list(mlir.splice(mlir.body(copy), state, before))
             answer, *mine = mlir.terminator(mlir.body(copy)).operands
             copy.erase()
-            return [*state[:size], *mine, *([answer] if kept is None else [])]
+            return [*state[:size], *mine, *(_as_number(answer, before) if kept is None else [])]
 
         end = mlir.terminator(body)
         state = list(end.operands)
@@ -175,7 +175,7 @@ class _Emitter:
             body.add_argument(kinds[-1], old.location)
             kept = new.regions[0].blocks.append(*kinds)
             with ir.InsertionPoint(kept):
-                builder.emit("return", [kept.arguments[len(kinds) - 1]], [])
+                builder.emit("return", [(Tensor(kept.arguments[len(kinds) - 1]) > 0).value], [])
         else:
             kept.append_to(new.regions[0])
             for kind in kinds[size:]:
@@ -202,6 +202,13 @@ class _Emitter:
             meshes.extend_shardings(new, "in_shardings", mesh.log_sharding, *scalars)
             meshes.extend_shardings(new, "out_shardings", mesh.log_sharding)
         return new, new.results[len(old.results)]
+
+
+def _as_number(answer: ir.Value, before: ir.Operation) -> list[ir.Value]:
+    """So that the loop's condition has a kernel. In a CUDA graph, jax 0.11 ends a loop whose
+    condition has none too early."""
+    with ir.InsertionPoint(before):
+        return [Tensor(answer).convert("i32").value]
 
 
 def _rebuilt(old: ir.Operation, operands: list[ir.Value], results: list[ir.Type]) -> ir.Operation:

@@ -1,3 +1,5 @@
+"""One suite for every platform. docs/contributing.md describes `--platform` and the markers."""
+
 import os
 import shutil
 import subprocess
@@ -5,12 +7,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
-
 import pytest
 from hypothesis import settings
+
+from tests.standin import settings as standin
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,12 +24,69 @@ class Ran(NamedTuple):
     err: str
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import jax
+def pytest_addoption(parser):
+    parser.addoption(
+        "--platform",
+        choices=["cpu", "cuda"],
+        default="cuda" if shutil.which("nvidia-smi") or standin.is_active() else "cpu",
+        help="where programs run; cuda is the GPU, or else the stand-in",
+    )
 
-        if jax.default_backend() != "gpu":
-            pytest.skip("needs a CUDA device")
+
+def pytest_configure(config):
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+    if config.option.platform == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    elif shutil.which("nvidia-smi"):
+        os.environ.update(standin.ON_CUDA, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    else:
+        os.environ.setdefault("STANDIN_DEVICES", "8")
+        standin.activate()
+
+
+def pytest_report_header(config):
+    return f"platform: {config.option.platform}{', on the stand-in' * standin.is_active()}"
+
+
+def pytest_collection_modifyitems(config, items):
+    on_cuda = config.option.platform == "cuda"
+    elsewhere = {"cpu" if on_cuda else "gpu", "hardware" if standin.is_active() else "standin"}
+    misfits = {item for item in items if any(map(item.get_closest_marker, elsewhere))}
+    config.hook.pytest_deselected(items=list(misfits))
+    items[:] = [item for item in items if item not in misfits]
+
+
+@pytest.fixture(autouse=True)
+def on_the_chosen_platform(request, monkeypatch):
+    """Fails a test that was meant for CUDA, and ran programs only on the CPU."""
+    if request.config.option.platform == "cpu":
+        yield
+        return
+    from hlosum.api.program import Program
+
+    used, execute = set(), Program.execute
+
+    def noted(self, *args, **kwargs):
+        used.add(self.devices[0].platform)
+        return execute(self, *args, **kwargs)
+
+    monkeypatch.setattr(Program, "execute", noted)
+    yield
+    assert used != {"cpu"}, "the test fell back to the CPU: mark it `cpu` if it has to"
+
+
+def devices(count):
+    """The first devices of the chosen platform. A machine with too few skips the test."""
+    import jax
+
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+    return jax.devices()[:count]
+
+
+def search_path(*folders):
+    """A PYTHONPATH that keeps the stand-in."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture
@@ -49,10 +106,9 @@ def python():
     """Run Python in a fresh process that imports this checkout: python("-m", "hlosum", ...)."""
 
     def run(*arguments, env=None, **keywords):
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         return subprocess.run(
             [sys.executable, *map(str, arguments)],
-            env=os.environ | {"PYTHONPATH": path} | (env or {}),
+            env=os.environ | {"PYTHONPATH": search_path(ROOT)} | (env or {}),
             **{"capture_output": True, "text": True, "timeout": 300} | keywords,
         )
 

@@ -15,7 +15,7 @@ import typer
 
 import hlosum
 from hlosum.cli.main import app
-from tests.conftest import ROOT
+from tests.conftest import ROOT, search_path
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = ("README", "find-a-nan", "pipeline", "checksum")
@@ -37,7 +37,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     aliases = f'hlosum() {{ {interpreter} -m hlosum "$@"; }}; '
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     env = os.environ | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": search_path(ROOT),
         "PATH": path,
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import hlosum
-from hlosum.pytest_plugin import Assertions
+from hlosum.cli.assertions import Assertions
 
 pytest_plugins = ["pytester"]
 
@@ -54,7 +54,7 @@ def goldens(pytester):
 
 @pytest.fixture
 def check(request):
-    return Assertions(request.node)
+    return Assertions(request.node, "--hlosum-update", "written")
 
 
 def drifting(x):

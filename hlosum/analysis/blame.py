@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hlosum.analysis.flow import Flow, Node
 from hlosum.analysis.pairs import BITS, RANGES, Pairs
 from hlosum.analysis.report import Cause
 from hlosum.formats import dtypes
-from hlosum.formats.sites import Kind, Origin
+from hlosum.formats.sites import RECOMPUTED, Kind, Origin, Site
 from hlosum.traces.record import Record, record_at
 
 _JUMP = 20
@@ -79,7 +80,7 @@ class Blame:
             return self._across_shapes(pair, vague)
         if not pairs.alignment.same_program and (edit := self._edit(pair)):
             return edit
-        cause = self._op(pair, inputs, self._unseen(passed))
+        cause = self._op(pair, inputs, self._unseen(passed) + self._recomputed(site))
         if self._recompiled and cause.record.fused:
             return replace(cause, record=best_line(cause.record, _ROUNDS_DIFFERENTLY))
         return cause
@@ -126,6 +127,11 @@ class Blame:
             and not ops.is_plumbing(site)
             and not ops.is_literal(table, number)
         )
+
+    def _recomputed(self, site: Site) -> tuple[Origin, ...]:
+        """Kernels that made an operand again, after it was recorded."""
+        last = takewhile(lambda each: each.skip == RECOMPUTED, reversed(self._sites))
+        return tuple(each.origin for each in last if set(each.operands) & set(site.operands))
 
     def _widens(self, number: int, operand: int) -> bool:
         site, source = self._sites[number], self._sites[self.pairs.columns_a.site[operand]]

@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 from hlosum.api import inputs as module_inputs
 from hlosum.api.modules import Inputs, Runner
 from hlosum.api.program import compile_plain
-from hlosum.dialects import compat, entry, exported
+from hlosum.dialects import compat, entry, exported, hlo
 from hlosum.dialects import module as mlir
 from hlosum.errors import CompileError
 from hlosum.formats import dtypes
@@ -44,6 +44,10 @@ class Cost(NamedTuple):
     launches: list[Launch]
     """In order, with a loop's once."""
     peak_bytes: int
+    recomputed: int
+    """Kernels that XLA repeats to save memory."""
+    early_launches: int
+    """Kernels that let the next one start early, by programmatic dependent launch."""
 
     def figures(self) -> dict[str, int]:
         ours = sum(launch.is_ours for launch in self.launches)
@@ -52,6 +56,8 @@ class Cost(NamedTuple):
             "hlosum_kernels": ours,
             "cuda_graphs": len({launch.graph for launch in self.launches} - {None}),
             "outside_graphs": sum(launch.graph is None for launch in self.launches),
+            "recomputed": self.recomputed,
+            "early_launches": self.early_launches,
             "peak_bytes": self.peak_bytes,
         }
 
@@ -72,7 +78,11 @@ class Costs:
     def __str__(self) -> str:
         labels = ("kernels", "hlosum's kernels", "CUDA graphs", "kernels in no graph")
         figures = self.before.figures().values(), self.after.figures().values()
-        rows = zip((*labels, "peak memory, bytes"), *figures, strict=True)
+        rows = zip(
+            (*labels, "kernels repeated", "early launches", "peak memory, bytes"),
+            *figures,
+            strict=True,
+        )
         lines = [f"{label:20}{before:>16,}{after:>16,}" for label, before, after in rows]
         the_log = f"{'  of which the log':36}{self.log_bytes:>16,}"
         read = f"{'bytes checksummed':36}{self.read_bytes:>16,}"
@@ -98,8 +108,8 @@ def for_gpu(
     program, after = _dumped(lambda dump: runner.program(options, given | dump))
     return Costs(
         f"{program.table.name} at {program.table.level} level, compiled for an {gpu.upper()}",
-        Cost(before, peak_bytes(plain)),
-        Cost(after, peak_bytes(program.executable)),
+        _cost(before, plain),
+        _cost(after, program.executable),
         program.log_bytes,
         sum(
             site.size * dtypes.BY_NAME[site.dtype].numpy.itemsize
@@ -107,6 +117,12 @@ def for_gpu(
             if site.has_records and site.follows == NONE
         ),
     )
+
+
+def _cost(launches: list[Launch], executable: compat.Executable) -> Cost:
+    ops = list(hlo.Module(compat.compiled_hlo(executable)).scheduled())
+    early = sum(hlo.attributes(op).get("xla.pdl_launch") == "true" for op in ops)
+    return Cost(launches, peak_bytes(executable), sum(map(hlo.is_repeat, ops)), early)
 
 
 def peak_bytes(executable: compat.Executable) -> int:

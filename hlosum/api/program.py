@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from typing import Any
 
 import jax
 
-from hlosum.api import kernel_hook, provenance, replicas
+from hlosum.api import kernel_hook, provenance, replicas, xla_options
 from hlosum.dialects import compat, contract
 from hlosum.dialects import module as mlir
 from hlosum.errors import CompileError, InputError, one_line
@@ -26,14 +24,15 @@ from hlosum.rewrite import kernel_pass, lower, op_calls
 from hlosum.traces.part import Part, Span
 from hlosum.traces.trace import Trace
 
-_DISABLED = "xla_disable_hlo_passes"
-STRICT_OPTIONS = {_DISABLED: "cse_barrier_expander"}
-"""Some releases of XLA remove barriers before they fuse."""
-
 
 def compile_plain(lowering: compat.Lowering, options: Mapping[str, Any] | None = None) -> Any:
     with _xla_errors():
-        return lowering.compile(dict(options) if options else None)
+        return _compile(lowering, options or {})
+
+
+def _compile(lowering: compat.Lowering, options: Mapping[str, Any]) -> Any:
+    platform = platforms.platform_of(compat.devices_of(lowering)[0])
+    return lowering.compile(xla_options.runnable(options, platform) or None)
 
 
 @contextmanager
@@ -91,18 +90,14 @@ class Program:
         split = contract.MESH in module.operation.attributes
         logging = compat.with_log(self.lowering, module, split=split, taken=False)
         with self._timed("compile"):
-            executable = compile_plain(logging, self._given | self._fewer_passes())
+            options = self._compiler_options(Options.from_json(self.table.options))
+            executable = compile_plain(logging, options)
         return logging, executable, plan.unspell(mlir.attribute(module.operation, contract.KERNELS))
 
-    def _fewer_passes(self) -> dict[str, str]:
-        """The option replaces the user's own list, so it has to repeat it."""
-        ours = [STRICT_OPTIONS[_DISABLED]] if Options.from_json(self.table.options).strict else []
-        if platforms.platform_of(self.devices[0]) == "cuda":
-            # It joins a forward value to a backward one, and all between them wait in memory.
-            ours.append("multi_output_fusion")
-        flags = re.findall(rf"--{_DISABLED}=(\S+)", os.environ.get("XLA_FLAGS", ""))
-        given = (compat.compiler_options_of(self.lowering) | self._given).get(_DISABLED)
-        return {_DISABLED: ",".join([*ours, *([given] if given else flags)])} if ours else {}
+    def _compiler_options(self, options: Options) -> dict[str, Any]:
+        given = compat.compiler_options_of(self.lowering) | self._given
+        given = xla_options.strict(given) if options.strict else given
+        return xla_options.observed(given, platforms.platform_of(self.devices[0]), options.level)
 
     def _kernel_level(self) -> tuple[compat.Lowering, Any, list[plan.Variant]]:
         if self._kernels is None:
@@ -117,7 +112,7 @@ class Program:
                 module = mlir.clone(self.lowering.stablehlo())
                 stamp = kernel_pass.stamp(module, self.options, name, trailing, rows)
             logging = compat.with_log(self.lowering, module, split=False, taken=True)
-            compile = partial(logging.compile, self._given or None)
+            compile = partial(_compile, logging, self._compiler_options(self.options))
             try:
                 with self._timed("compile"), _xla_errors():
                     executable = kernel_hook.compile_stamped(compile, stamp, self._kernels)

@@ -16,7 +16,7 @@ from hlosum.analysis import arrays
 from hlosum.analysis.align import align
 from hlosum.analysis.flow import Flow
 from hlosum.analysis.report import Report
-from hlosum.api.program import STRICT_OPTIONS
+from hlosum.api import xla_options
 from hlosum.api.subjects import Arrays, Call, Subject
 from hlosum.dialects import checks
 from hlosum.dialects.write import serialise
@@ -40,7 +40,7 @@ _SCRIPT = '''"""Runs the modules beside this file again, and exits with 1 if the
 import pathlib
 import sys
 
-from hlosum.traces.trace import load
+import hlosum
 
 report = hlosum.replay(pathlib.Path(__file__).parent)
 print(report)
@@ -103,7 +103,7 @@ class _Culprit:
     def _case(self, module: ir.Module, inputs: Arrays) -> _Case:
         options, strict = self._subject.compiler_options, self.options.strict
         if strict:
-            module, options = excerpt.with_barriers(module), STRICT_OPTIONS | options
+            module, options = excerpt.with_barriers(module), xla_options.strict(options)
         return _Case(module, inputs, options, self._subject.platform)
 
 

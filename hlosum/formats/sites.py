@@ -20,6 +20,7 @@ NONE = -1
 ALGORITHM = "hlosum-1"
 ARGUMENT = "argument"
 FILTERED = "left out by a filter"
+RECOMPUTED = "XLA computes this again to save memory: its first result is recorded"
 HANDED_ON = "handed on unchanged by control flow"
 
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlosum
+from tests.conftest import devices
 
 
 def f32(*values):
@@ -243,7 +244,7 @@ def test_unseen_results_are_never_clean(options):
 
 @pytest.mark.parametrize("level", ["op", "kernel"])
 def test_the_walk_crosses_to_the_device_that_made_it(level):
-    mesh = Mesh(np.array(jax.devices()[:4]), ("i",))
+    mesh = Mesh(np.array(devices(4)), ("i",))
 
     @jax.shard_map(mesh=mesh, in_specs=P("i"), out_specs=P("i"))
     def shifted(x):

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import hlosum
 from hlosum import Fault
+from tests.conftest import devices
 
 RANDOM = np.random.default_rng(0)
 W, X = RANDOM.normal(size=(16, 16)).astype("f4"), RANDOM.normal(size=(8, 16)).astype("f4")
@@ -21,7 +22,7 @@ def step(w, x):
 
 
 def traced(shape, weights=(), fault=None):
-    mesh = Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), ("data", "model"))
+    mesh = Mesh(np.reshape(devices(np.prod(shape)), shape), ("data", "model"))
     w = jax.device_put(W, NamedSharding(mesh, P(*weights)))
     x = jax.device_put(X, NamedSharding(mesh, P("data")))
     return hlosum.trace(step, level="kernel", fault=fault)(w, x)[1]
@@ -29,7 +30,9 @@ def traced(shape, weights=(), fault=None):
 
 @cache
 def site(shape, weights, kernel):
-    return next(r.site for r in traced(shape, weights).records if r.op.startswith(kernel))
+    return next(
+        r.site for r in traced(shape, weights).records if r.fused and kernel in r.fused[-1].op
+    )
 
 
 @pytest.mark.parametrize(("shape", "weights"), [((8, 1), ()), ((4, 2), ("model",))])
@@ -53,7 +56,7 @@ def test_sharded_values_raise_no_alarm():
 
 @pytest.mark.parametrize("level", ["op", "kernel"])
 def test_code_that_knows_its_device_raises_no_alarm(level):
-    mesh = Mesh(np.array(jax.devices()[:4]), ("i",))
+    mesh = Mesh(np.array(devices(4)), ("i",))
 
     @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=(P("i"), P()))
     def own(w):

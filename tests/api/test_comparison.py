@@ -7,6 +7,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlosum
+from tests.conftest import devices
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.normal(size=(16, 512)).astype("f4"), RANDOM.normal(size=(512, 16)).astype("f4")
@@ -27,7 +28,7 @@ def residue(a, b):
 
 
 def split(*specs):
-    mesh = Mesh(np.array(jax.devices()[:4]), ("k",))
+    mesh = Mesh(np.array(devices(4)), ("k",))
     return tuple(
         jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip((X, W), specs, strict=True)
     )
@@ -73,7 +74,7 @@ def test_a_batch_is_compared_where_it_overlaps():
         "cpu",
         "cpu:1",
         "jit",
-        jax.devices()[1],
+        jax.devices("cpu")[1],
         {"xla_cpu_enable_fast_min_max": False},
         [X],
         lambda x: jnp.negative(x),

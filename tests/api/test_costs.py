@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,18 @@ from hlosum.api.modules import Runner
 from hlosum.api.program import compile_plain
 from hlosum.dialects import compat, hlo
 from hlosum.formats.options import Options
+from hlosum.formats.sites import RECOMPUTED
 from hlosum.gpu_runtime import platforms
 from samples import mlp
 from tests.conftest import ROOT
+from tests.gpu_runtime.test_corners import CASES
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the cuda-compile extra"
-)
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the cuda-compile extra"
+    ),
+]
 NEWEST = jax.__version_info__ >= (0, 12)
 SAMPLES = [
     pytest.param("mlp", marks=pytest.mark.core),
@@ -128,3 +134,57 @@ def test_the_op_level_does_not_keep_every_value_in_memory(given):
     module = for_cuda(jax.grad(loss), [jnp.ones((1024, 1024))])
     found = costs.for_gpu(module, "h100", Options(), compiler_options=given)
     assert found.after.peak_bytes < found.read_bytes / 5
+
+
+def kernel_level(function, arguments, **compiler_options):
+    """The table, and the kernels of the compiled program that are not hlosum's."""
+    runner = Runner(for_cuda(function, arguments), None, devices=platforms.absent_gpus("h100"))
+    program = runner.program(Options("kernel"), compiler_options)
+    ops = hlo.Module(compat.compiled_hlo(program.executable)).scheduled()
+    return program.table, [x for x in ops if x.opcode not in hlo.FREE and "hlosum" not in x.name]
+
+
+@pytest.mark.core
+def test_kernels_that_xla_repeats_after_the_pass_are_listed():
+    def loss(x):
+        for _ in range(4):
+            x = jnp.tanh(jnp.exp(x) @ x)
+        return x.sum()
+
+    big = [np.ones((2048, 2048), np.float32)]
+    table, kernels = kernel_level(jax.grad(loss), big, xla_gpu_memory_limit_slop_factor=0)
+    repeats = [site for site in table.sites if site.skip == RECOMPUTED]
+    assert repeats and all(site.origin.file == __file__ and site.operands for site in repeats)
+    assert {op.name for op in kernels} <= {site.origin.op for site in table.sites}
+
+
+@pytest.mark.core
+def test_a_buffer_in_host_memory_is_not_zeroed_by_a_device_kernel():
+    case = CASES["remat_offload"]
+    _, kernels = kernel_level(case.function, case.arguments())
+    on_host = [op for op in kernels if hlo.on_host(op.shape)]
+    assert "AllocateBuffer" in [op.custom_call_target for op in on_host]
+
+
+@pytest.mark.skipif(not NEWEST, reason="this XLA has no such fusion")
+def test_each_phase_of_a_cluster_is_recorded_at_its_own_line():
+    def phases(x):
+        first = jnp.exp(x * jnp.tanh(x).sum(0)).max(1)
+        return (x * first[:, None]).sum(0)
+
+    arguments = [np.ones((64, 64), np.float32)]
+    table, _ = kernel_level(phases, arguments)
+    results = [site for site in table.sites if site.origin.op.startswith("phased_block_cluster")]
+    assert [(site.skip, site.origin.text[:6]) for site in results] == [
+        ("", "first "),
+        ("", "return"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [("cuda 13000", "cuda"), ("rocm 70100", "rocm"), ("oneapi 2025", "oneapi"), ("other", "gpu")],
+)
+def test_only_a_cuda_gpu_gets_the_cuda_kernels(version, name):
+    device = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version=version))
+    assert platforms.platform_of(device) == name

@@ -224,8 +224,11 @@ def test_filters_keep_ids_and_list_what_they_left_out(level):
     everything = list(hlosum.trace(function, level=level)(X)[1].records)
     line = function.__code__.co_firstlineno + 3
     for filters, keep in [
-        ({"include": "name:first"}, lambda r: "first" in r.name),
-        ({"include": f"test_functions.py:{line}$"}, lambda r: r.line == line),
+        ({"include": "name:first"}, lambda r: any("first" in x.name for x in (r, *r.fused))),
+        (
+            {"include": f"test_functions.py:{line}$"},
+            lambda r: line in [x.line for x in (r, *r.fused)],
+        ),
         ({"exclude": ["op:argument"]}, lambda r: r.op != "argument"),
         ({"sites": "1:2"}, lambda r: 1 <= r.site <= 2),
     ]:

@@ -11,6 +11,7 @@ import hlosum
 from hlosum.api.recording import record
 from hlosum.dialects import compat
 from hlosum.traces import storage
+from tests.conftest import devices
 from tests.random_functions import bits
 
 X = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
@@ -70,7 +71,7 @@ def test_steps_that_are_passed_over_are_counted_once_on_any_device(tmp_path, mon
     def run():
         state, seen = {"key": jax.random.key(0), "x": jnp.zeros(64)}, []
         for i in range(30):
-            state = advance(jax.device_put(state, jax.devices("cpu")[i // 7]), float(i))
+            state = advance(jax.device_put(state, devices(5)[i // 7]), float(i))
             seen.append((hlosum.checksum(state["x"]), state["x"].devices()))
             jax.eval_shape(advance, state, 0.0)
         return seen
@@ -96,7 +97,7 @@ def test_an_empty_selection_names_what_ran(tmp_path, capsys):
 def test_compiled_ahead_of_time_and_pmap_and_scan(tmp_path):
     with record(tmp_path):
         assert bits(step.lower(X).compile()(X)) == bits(step(X))
-        jax.pmap(jnp.negative, backend="cpu")(X[:8])
+        jax.pmap(jnp.negative, devices=devices(8))(X[:8])
         lax.scan(lambda total, row: (total + row, None), X[0], X)
     parts = hlosum.load(tmp_path).parts
     assert [(p.table.name, p.step) for p in parts[:2]] == [("step", 0), ("step", 1)]

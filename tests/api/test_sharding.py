@@ -15,6 +15,7 @@ from hlosum.dialects import compat
 from hlosum.formats import dtypes, log, reference
 from hlosum.formats.options import Options, Point
 from tests import values
+from tests.conftest import devices
 from tests.random_functions import bits
 
 pytestmark = pytest.mark.core
@@ -23,7 +24,7 @@ X, W = np.random.default_rng(0).integers(-3, 4, (2, 16, 16)).astype(np.float32)
 
 
 def mesh(kind=AxisType.Auto):
-    return jax.make_mesh((4, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
+    return jax.make_mesh((4, 2), ("a", "b"), (kind, kind), devices=devices(8))
 
 
 def put(x, *spec, kind=AxisType.Auto):
@@ -115,7 +116,7 @@ def test_a_fault_and_a_capture_find_their_device(level):
 
 @both_levels
 def test_pmap(level):
-    function = jax.pmap(lambda x: x / lax.psum(jnp.abs(x) + 1, "i"), "i", backend="cpu")
+    function = jax.pmap(lambda x: x / lax.psum(jnp.abs(x) + 1, "i"), "i", devices=devices(8))
     out, trace = hlosum.trace(function, level=level)(X[:8])
     assert bits(out) == bits(function(X[:8]))
     last = {r.device: r.checksum for r in trace.records if r.device is not None}
@@ -138,7 +139,7 @@ def test_a_partly_manual_shard_map_runs(level):
 @both_levels
 def test_a_sharded_module_runs_from_its_text(level):
     text = jax.jit(mapped).lower(put(X, "a"), put(W)).as_text()
-    outputs, trace = hlosum.run(text, [X, W], level=level, platform="cpu")
+    outputs, trace = hlosum.run(text, [X, W], level=level)
     assert bits(outputs) == bits(jax.jit(mapped)(put(X, "a"), put(W)))
     assert {r.device for r in trace.records} >= set(range(8))
 

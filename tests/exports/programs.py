@@ -10,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import hlosum
 from hlosum.traces.trace import Trace
+from tests.conftest import devices
 
 X = np.linspace(1.1, 2, 8, dtype=np.float32)
 NAN_TRIP = 4
@@ -54,7 +55,7 @@ def faulty():
 
 @cache
 def sharded():
-    mesh, spec = Mesh(np.array(jax.devices("cpu")[:2]), ("i",)), PartitionSpec("i")
+    mesh, spec = Mesh(np.array(devices(2)), ("i",)), PartitionSpec("i")
     return hlosum.trace(jax.shard_map(jnp.log, mesh=mesh, in_specs=spec, out_specs=spec))(1.7 - X)[
         1
     ]

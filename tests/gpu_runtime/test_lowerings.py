@@ -1,4 +1,4 @@
-"""Every lowering against the NumPy reference. With a GPU, the same tests run on it."""
+"""Every lowering against the NumPy reference."""
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,9 @@ from tests import values
 
 F32 = dtypes.BY_NAME["float32"]
 WAYS = [
-    pytest.param({"platform": platform, **how}, id=f"{platform}-{name}", marks=marks)
-    for platform, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
-    for name, how in (
-        ("op", {}),
-        ("kernel", {"level": "kernel"}),
-        ("portable", {"lower": "portable"}),
-    )
+    pytest.param({}, id="op"),
+    pytest.param({"level": "kernel"}, id="kernel"),
+    pytest.param({"lower": "portable"}, id="portable"),
 ]
 every_way = pytest.mark.parametrize("way", WAYS)
 
@@ -85,15 +81,15 @@ def test_a_column_major_buffer_has_its_logical_checksum(way):
     x = values.moderate(F32, (33, 50))
     column_major = jax.jit(lambda x: jnp.linalg.cholesky(x @ x.T + 9 * jnp.eye(33)))
     for module in (
-        (text, column_major.lower(x).compiler_ir()) if way["platform"] == "cpu" else [text]
+        (text, column_major.lower(x).compiler_ir()) if jax.default_backend() == "cpu" else [text]
     ):
         (output,), trace = hlosum.run(module, [x], **way)
         assert trace.records[-1].checksum == hlosum.checksum(output)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [way for way in WAYS if way.id.endswith("-op")])
-def test_positions_past_two_to_the_32_count(way):
+@pytest.mark.hardware
+def test_positions_past_two_to_the_32_count():
     rows, columns = 2**12 + 1, 2**20
     text = f"""func.func @main(%x: tensor<{columns}xui8>) {{
       %y = stablehlo.broadcast_in_dim %x, dims = [1]
@@ -101,8 +97,7 @@ def test_positions_past_two_to_the_32_count(way):
       return }}"""
     x = values.any_bits(dtypes.BY_NAME["uint8"], columns)
     most, every = (
-        hlosum.run(text.replace("{}", str(n)), [x], **way)[1].parts[0].rows[1]
-        for n in (rows - 1, rows)
+        hlosum.run(text.replace("{}", str(n)), [x])[1].parts[0].rows[1] for n in (rows - 1, rows)
     )
     last, lanes = reference.measure(x, 2**32), slice(log.CHECKSUM, log.CHECKSUM + 2)
     assert (

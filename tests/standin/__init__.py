@@ -1,0 +1,1 @@
+"""A CUDA driver that runs JAX's real CUDA plugin on the CPU. See docs/standin.md."""

@@ -1,0 +1,20 @@
+#loc = loc(unknown)
+module attributes {mhlo.num_partitions = 1 : i32, mhlo.num_replicas = 1 : i32} {
+  func.func @main(%arg0: tensor<64xf32> loc(unknown)) -> tensor<64xf32> {
+    %0 = stablehlo.sqrt %arg0 : tensor<64xf32> loc(#loc12)
+    return %0 : tensor<64xf32> loc(#loc)
+  } loc(#loc)
+} loc(#loc)
+#loc1 = loc("model.py":5:11 to :33)
+#loc2 = loc("functions.py":96:30 to :69)
+#loc3 = loc("make.py":34:8 to :30)
+#loc4 = loc("make.py":55:4 to :10)
+#loc5 = loc("model"(#loc1))
+#loc6 = loc("Traced.__call__"(#loc2))
+#loc7 = loc("main"(#loc3))
+#loc8 = loc("<module>"(#loc4))
+#loc9 = loc(callsite(#loc7 at #loc8))
+#loc10 = loc(callsite(#loc6 at #loc9))
+#loc11 = loc(callsite(#loc5 at #loc10))
+#loc12 = loc("jit(model)/sqrt"(#loc11))
+
