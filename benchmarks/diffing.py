@@ -46,7 +46,7 @@ def program(records: int, *, looped: bool) -> tuple[SiteTable, np.ndarray]:
 
 
 def save(path: Path, table: SiteTable, rows: np.ndarray, *, differing: bool) -> None:
-    words = np.zeros((log.HEAD + len(rows), log.WORDS), np.uint32)
+    words = np.zeros((log.HEAD + len(rows), log.CURRENT.words), np.uint32)
     words[log.HEAD :] = reference.measure(np.ones(64, np.float32))
     words[0, log.CURSOR], words[log.HEAD :, log.TAG] = len(rows), rows + 1
     words[log.HEAD :, log.CHECKSUM] = np.arange(len(rows))

@@ -24,7 +24,7 @@ CHECKSUM, MARK, SITE = "hlosum.checksum", "hlosum.mark", "hlosum.site"
 LOG, STAMP = "hlosum.log", "hlosum.stamp"
 """The name of the log as a result; and at kernel level, the attribute of the log as an argument."""
 
-TABLE, LOWERED, KERNELS, MESH = "hlosum.sites", "hlosum.lowered", "hlosum.kernels", "hlosum.mesh"
+TABLE, LOWERED, KERNELS, MESH = "hlosum.sites", "hlosum.lowered", "hlosum.variants", "hlosum.mesh"
 
 
 LOWERINGS = ("cpu", "cuda", "portable")
@@ -44,6 +44,8 @@ def native(
 
     `in_place` makes its result its last operand.
     """
+    fill = [operands[0]] * (call.buffers + 2 - len(operands))
+    operands = [*operands[:-1], *fill, operands[-1]]
     ranks = tuple(operand.type.rank for operand in operands)
     attributes = _native_attributes(ir.Context.current, call.target, call.config)
     attributes = attributes | _buffer_attributes(ir.Context.current, ranks, result.rank, in_place)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hlosum.dialects.origins import Place, place_of_frames
-from hlosum.formats import protos
+from hlosum.formats import dtypes, protos
 
 PB = protos.messages(
     "hlosum.hlo",
@@ -83,6 +83,12 @@ def tuple_shape(members: Sequence[Shape]) -> Shape:
 
 def size(shape: Shape) -> int:
     return math.prod(shape.dimensions)
+
+
+def stored_bits(shape: Shape) -> int:
+    """Of an array that is not packed; 0 for anything else."""
+    dtype = dtypes.BY_HLO.get(shape.element_type)
+    return size(shape) * dtype.stored_bits * dtype.parts if dtype else 0
 
 
 def on_host(shape: Shape) -> bool:

@@ -16,7 +16,6 @@ from jax.extend.mlir import ir
 
 from hlosum.dialects import builder
 from hlosum.dialects import module as mlir
-from hlosum.formats import log
 
 MANUAL = "sdy.manual_computation"
 
@@ -86,7 +85,8 @@ def axes_of(definition: str) -> dict[str, int]:
 
 
 def local_type(the_log: ir.Value, mesh: Mesh) -> ir.Type:
-    return builder.tensor_type((the_log.type.shape[0] // mesh.devices, log.WORDS), "ui32")
+    rows, words = the_log.type.shape
+    return builder.tensor_type((rows // mesh.devices, words), "ui32")
 
 
 def shardings(*each: str) -> ir.Attribute:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from llvmlite import ir
 
 from hlosum.formats import log, plan
+from hlosum.formats.log import RowFormat
 from hlosum.gpu_runtime import kernel
 from hlosum.gpu_runtime.llvm import I32, I64, POINTER, VOID, Code, Value, Variable
 
@@ -21,17 +22,26 @@ _BUFFER_DATA = 3
 _ERROR_CREATE, _ERROR_DESTROY, _SCHEDULE, _THREAD_COUNT = 6, 8, 17, 18  # XLA_FFI_Api, in words
 _METADATA_EXTENSION, _FAILED_PRECONDITION = 1, 9
 
-_TILES_PER_THREAD = 3  # waking a thread takes about as long as this many tiles
+_TILES_PER_THREAD = 4  # waking a thread takes about as long as this many tiles
 _NEXT, _DONE, _USERS, _TILES, _ENTRY, _DATA, _ROW, _JOB_WORDS = range(8)
-_ROW_TYPE = ir.ArrayType(I64, log.WORDS // 2)
+_ROW_TYPE = ir.VectorType(I32, log.CURRENT.words)
 
 
-def handlers() -> ir.Module:
+def target(handler: str, rows: RowFormat) -> str:
+    """What a custom call names it."""
+    return f"{handler}_{rows.version}"
+
+
+def handlers(rows: RowFormat) -> ir.Module:
     module = ir.Module()
     table = ir.GlobalVariable(module, ir.ArrayType(POINTER, plan.VARIANTS), TABLE)
     table.initializer = ir.Constant(table.value_type, None)
-    for define in (_define_tile, _define_worker, _define_sum, _append, _measure, _probe):
-        define(module)
+    _define_tile(module)
+    _define_worker(module, rows)
+    _define_sum(module)
+    _append(module, rows)
+    _measure(module, rows)
+    _probe(module)
     return module
 
 
@@ -44,8 +54,8 @@ def _tile_function(code: Code, entry: Value) -> Value:
     return table.load(POINTER, entry.load(I64, plan.KERNEL))
 
 
-def _zero_row(row: Value) -> Value:
-    row.store(row.code.constant(None, ir.VectorType(I32, log.WORDS)), align=4)
+def _zero_row(row: Value, rows: RowFormat) -> Value:
+    row.store(row.code.constant(None, ir.VectorType(I32, rows.words)), align=4)
     return row
 
 
@@ -56,11 +66,11 @@ def _define_tile(module: ir.Module) -> None:
     code.ir.ret_void()
 
 
-def _define_worker(module: ir.Module) -> None:
+def _define_worker(module: ir.Module, rows: RowFormat) -> None:
     """Take tiles until none is left. A worker that starts late touches nothing but the job."""
     code = Code(module, "worker", VOID, POINTER)
     (job,) = code.arguments
-    one, row = code.constant(1), _zero_row(code.stack(_ROW_TYPE))
+    one, row = code.constant(1), _zero_row(code.stack(_ROW_TYPE), rows)
     number, done = Variable(job.at(_NEXT, I64).atomic("add", one)), Variable(code.constant(0))
     with code.repeat(lambda: number.get() < job.load(I64, _TILES)):
         entry, data = job.load(POINTER, _ENTRY), job.load(POINTER, _DATA)
@@ -68,7 +78,9 @@ def _define_worker(module: ir.Module) -> None:
         done.set(done.get() + 1)
         number.set(job.at(_NEXT, I64).atomic("add", one))
     with code.when(done.get() > 0):
-        kernel.merge(job.load(POINTER, _ROW), kernel.read_row(row), atomic=True)
+        for field, numbers in kernel.read_row(row, rows.fields).items():
+            for i in range(field.length):
+                kernel.merge_atomically(job.load(POINTER, _ROW), field, i, numbers.lane(i))
         job.at(_DONE, I64).atomic("add", done.get(), "release")
     _release(job)
     code.ir.ret_void()
@@ -163,30 +175,35 @@ def _sum_or_fail(frame: Value, entry: Value, data: Value, row: Value) -> None:
     code.call("sum", VOID, frame, entry, data, row)
 
 
-def _append(module: ir.Module) -> None:
+def _append(module: ir.Module, rows: RowFormat) -> None:
     code, frame = _handler(module, APPEND)
-    words, the_log = _buffer(frame, 0), _buffer(frame, 0, _RESULTS)
-    capacity, row = words.load(I64, plan.CAPACITY), code.stack(_ROW_TYPE)
-    at, operand = Variable(code.constant(plan.FIRST_ENTRY)), Variable(code.constant(1))
-    with code.count(0, words.load(I64, plan.COUNT)):
-        entry = words.at(at.get(), I64)
-        number = entry.load(I64, plan.KERNEL)
+    words, the_log, spare = _buffer(frame, 0), _buffer(frame, 0, _RESULTS), code.stack(_ROW_TYPE)
+    with code.count(0, words.load(I64, plan.COUNT)) as index:
+        entry, place = kernel.entry_at(words, index), kernel.place(the_log, words, index, rows)
+        number, row = entry.load(I64, plan.KERNEL), code.where(place.fits, place.row, spare)
+        _zero_row(row, rows)
         with code.when(number != plan.EMPTY):
-            data = _buffer(frame, operand.get())
-            with code.when(number != plan.READY):
-                _sum_or_fail(frame, entry, data, _zero_row(row))
-            totals = kernel.read_row(code.where(number == plan.READY, data, row))
-            kernel.commit(the_log, capacity, totals, atomic=False)
-            operand.set(operand.get() + 1)
-        kernel.close_row(the_log, capacity, entry)
-        at.set(at.get() + entry.load(I64, plan.RANK) * plan.AXIS_WORDS + plan.AXES)
+            data = _buffer(frame, entry.load(I64, plan.OPERAND))
+            with code.either(number == plan.READY) as (ready, to_read):
+                with ready:
+                    row.store(data.load(ir.VectorType(I32, rows.words), align=4), align=4)
+                with to_read:
+                    _sum_or_fail(frame, entry, data, row)
+        with code.either(place.fits) as (kept, lost):
+            with kept:
+                kernel.tag(place, entry)
+            with lost:
+                (checksum,) = kernel.read_row(row, [rows.checksum]).values()
+                kernel.merge(the_log, {rows.checksum: checksum * place.weight.to(checksum.element)})
+    with code.when(words.load(I64, plan.ADVANCES) != 0):
+        kernel.advance(the_log, words)
     _succeed(code)
 
 
-def _measure(module: ir.Module) -> None:
+def _measure(module: ir.Module, rows: RowFormat) -> None:
     code, frame = _handler(module, MEASURE)
-    entry = _buffer(frame, 0).at(plan.FIRST_ENTRY, I64)
-    _sum_or_fail(frame, entry, _buffer(frame, 1), _zero_row(_buffer(frame, 0, _RESULTS)))
+    entry, row = kernel.entry_at(_buffer(frame, 0), code.constant(0)), _buffer(frame, 0, _RESULTS)
+    _sum_or_fail(frame, entry, _buffer(frame, 1), _zero_row(row, rows))
     _succeed(code)
 
 

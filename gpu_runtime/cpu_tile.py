@@ -1,78 +1,159 @@
-"""The CPU's inner loop: one tile of one variant, sixteen elements at a time."""
+"""The CPU's inner loops: one tile of one variant."""
 
 from __future__ import annotations
 
 from llvmlite import ir
 
-from hlosum.formats import log, mixer
+from hlosum.formats import mixer
+from hlosum.formats.log import RowFormat
+from hlosum.formats.mixer import CHUNK
 from hlosum.formats.plan import Variant
-from hlosum.gpu_runtime import kernel
-from hlosum.gpu_runtime.llvm import I1, I32, I64, POINTER, VOID, Code, Value, Variable
+from hlosum.gpu_runtime import kernel, sums
+from hlosum.gpu_runtime.llvm import F32, I1, I32, I64, POINTER, VOID, Code, Value, Variable
 
-LANES = 16
+SCRATCH_BYTES = 2**15
+"""A tile that is not in row-major order in memory is first copied into this much of the stack."""
+
+_GROUP = 16  # blocks whose keys and weights are worked out together
+_FEW_BLOCKS = 4  # up to here, one careful pass is quicker than a quick one and its two ends
+_AHEAD = 2048  # bytes
 
 
-def tile_function(variant: Variant, name: str) -> ir.Module:
+def tile_function(variant: Variant, rows: RowFormat, name: str) -> ir.Module:
     """`void name(data, row, *tile)`, which merges the tile's terms into `row`."""
-    module = ir.Module()
+    module, dtype = ir.Module(), variant.dtype
+    _define_careful(module, variant, rows)
+    run = "careful"
+    if sums.has_quick(variant, rows):
+        _define_run(module, variant, run := "run")
     code = Code(module, name, VOID, POINTER, POINTER, *[I64] * len(kernel.Tile._fields))
     data, row, *fields = code.arguments
-    tile, dtype = kernel.Tile(*fields), variant.dtype
-    last = (tile.columns - 1) * tile.column_stride + (tile.rows - 1) * tile.row_stride
-    # Most tiles are finite, and lie below position 2**32. Assuming so takes fewer instructions.
-    with code.when((tile.position + last) >> 32 == 0):
-        totals = _sum(code, variant, data, tile, common=True)
-        held = code.constant(1, I1)
-        if dtype.special in ("ieee", "fn"):  # then the keys tell
-            top = mixer.order_key(code, dtype, totals[log.MAX_KEY].like(dtype.largest))
-            held = ~(totals[log.MAX_KEY] > top)
-            if dtype.signed:
-                held &= ~((totals[log.MIN_KEY] & dtype.mask) > top)
-        with code.when(held):
-            kernel.merge(row, totals, atomic=False)
-            code.ir.ret_void()
-    kernel.merge(row, _sum(code, variant, data, tile, common=False), atomic=False)
+    tile, element = kernel.Tile(*fields), ir.IntType(dtype.stored_bits * dtype.parts)
+    source, row_step = Variable(data.at(tile.offset, element)), Variable(tile.row_step)
+    follow = tile.row_stride == tile.columns
+    apart = (tile.column_step != 1) | (follow & (tile.row_step != tile.columns) & (tile.rows > 1))
+    with code.when(apart | int(variant.packed)):
+        scratch = code.stack(ir.ArrayType(ir.VectorType(I32, CHUNK), SCRATCH_BYTES // 64))
+        _gather(variant, data, tile, scratch)
+        source.set(scratch)
+        row_step.set(tile.columns)
+    count = code.where(follow, tile.rows * tile.columns, tile.columns) * dtype.parts
+    with code.count(0, code.where(follow, 1, tile.rows)) as i:
+        position = (tile.position + i * tile.row_stride) * dtype.parts
+        code.call(run, VOID, source.get().at(i * row_step.get(), element), row, position, count)
     code.ir.ret_void()
     return module
 
 
-def _sum(
-    code: Code, variant: Variant, data: Value, tile: kernel.Tile, *, common: bool
-) -> kernel.Totals:
-    sums, stride = kernel.Sums(code, variant, LANES), tile.column_stride
-    whole, key_step = tile.columns & -LANES, (stride * LANES).to(I32) * mixer.KEY_STEP
-    with code.count(0, tile.rows) as row:
-        offset = tile.offset + row * tile.row_step
-        first = tile.position + row * tile.row_stride
-        first_keys, upper = sums.positions(first, stride)
-        keys = Variable(first_keys)
-        repeated = kernel.load_each(variant, data, offset, LANES, whole.like(1))
+def _gather(variant: Variant, data: Value, tile: kernel.Tile, scratch: Value) -> None:
+    code, width = data.code, variant.dtype.numpy.itemsize
+    element = ir.IntType(8 * width)
 
-        def add(column: Value, count: Value | None) -> None:
-            loaded = repeated if variant.splat else _load(variant, data, offset + column, count)
-            positions = keys.get(), None if common else upper
-            if variant.scattered and not common:  # only such a row can cross a multiple of 2**32
-                positions = sums.positions(first + column * stride, stride)
-            sums.add(loaded, positions, count, finite=common)
-            keys.set(keys.get() + key_step)
+    def load(row: Value, column: Value) -> Value:
+        index = tile.offset + row * tile.row_step + column * tile.column_step
+        return (
+            kernel.load_part(variant, data, index)
+            if variant.packed
+            else data.load(element, index, 1)
+        )
 
-        with code.count(0, whole, LANES) as column:
-            add(column, None)
-        with code.when(whole < tile.columns):
-            add(whole, tile.columns - whole)
-        sums.end_run(first_keys)
-    return sums.totals()
+    def one_by_one() -> None:
+        # A tile is as tall as a cache line is long, where the rows are neighbours in memory.
+        with code.count(0, tile.rows) as row, code.count(0, tile.columns) as column:
+            scratch.store(load(row, column), row * tile.columns + column, 1)
 
-
-def _load(variant: Variant, data: Value, offset: Value, count: Value | None) -> Value:
-    code, dtype = data.code, variant.dtype
     if variant.packed:
-        return kernel.load_each(variant, data, offset, LANES, count or offset.like(LANES))
-    if count is None:
-        return kernel.load_whole(variant, data, offset, LANES, align=1)
-    stored, width = ir.IntType(dtype.stored_bits), LANES * dtype.parts
-    zeros = code.constant(0, stored).splat(width)
-    live = code.iota(width, I32) < count.to(I32) * dtype.parts
-    start, align = data.at(offset * dtype.parts, stored), code.constant(1, I32)
-    name = f"llvm.masked.load.v{width}{stored}.p0"
-    return code.call(name, zeros.raw.type, start, align, live, zeros)
+        one_by_one()
+        return
+    lanes = max(1, 64 // width)
+    with code.either((tile.column_step > 1) | (tile.columns < lanes)) as (scattered, in_vectors):
+        with scattered:
+            one_by_one()
+        with in_vectors, code.count(0, tile.rows) as row:
+            source = data.at(tile.offset + row * tile.row_step, element)
+            first = source.load(element, align=1).splat(lanes)
+            with code.count(0, tile.columns, lanes) as column:
+                column = code.minimum(column, tile.columns - lanes)
+                target = scratch.at(row * tile.columns + column, element)
+                with code.either(tile.column_step == 0) as (repeated, copied):
+                    with repeated:
+                        target.store(first, align=1)
+                    with copied:
+                        target.store(
+                            source.at(column, element).load(first.raw.type, align=1), align=1
+                        )
+
+
+def _define_careful(module: ir.Module, variant: Variant, rows: RowFormat) -> None:
+    """`careful(data, row, position, count)`, for parts that are neighbours in memory."""
+    code = Code(module, "careful", VOID, POINTER, POINTER, I64, I64)
+    data, row, position, count = code.arguments
+    stored = ir.IntType(variant.dtype.stored_bits)
+    zeros = code.constant(0, stored).splat(CHUNK)
+
+    def load(first: Value, live: Value) -> Value:
+        given = data.at(first, stored), code.constant(1, I32), live, zeros
+        return code.call(f"llvm.masked.load.{zeros.spelled}.p0", zeros.raw.type, *given)
+
+    with code.when(count > 0):
+        careful = sums.Careful(code, variant.dtype, rows, narrow=False)
+        careful.add_run(load, position, count)
+        kernel.merge(row, careful.totals())
+    code.ir.ret_void()
+
+
+def _define_run(module: ir.Module, variant: Variant, name: str) -> None:
+    """The same as `careful`, which it leaves only the two ends if the numbers are ordinary."""
+    code = Code(module, name, VOID, POINTER, POINTER, I64, I64)
+    data, row, position, count = code.arguments
+    parts, stored = sums.block_parts(variant.dtype), ir.IntType(variant.dtype.stored_bits)
+    first, end = (position + (parts - 1)) // parts, (position + count) // parts
+    done = Variable(code.constant(0, I1))
+    with code.when(end > first + _FEW_BLOCKS * CHUNK // parts):
+        quick, keys = sums.Quick(code, variant.dtype, narrow=False), _Tabled(code, variant)
+        with code.count(first, end, _GROUP) as group:
+            keys.fill(group)
+            with code.count(0, code.minimum(end - group, _GROUP)) as i:
+                block = data.at((group + i) * parts - position, stored)
+                hints = (code.constant(n, I32) for n in (0, 3, 1))  # for reading, to keep, of data
+                code.call("llvm.prefetch.p0", VOID, block.at(_AHEAD), *hints)
+                quick.add(block, i, keys, align=1)
+        ordinary, totals = quick.finish()
+        with code.when(ordinary):
+            kernel.merge(row, totals)
+            tail = end * parts - position
+            code.call("careful", VOID, data, row, position, first * parts - position)
+            code.call("careful", VOID, data.at(tail, stored), row, end * parts, count - tail)
+        done.set(ordinary)
+    with code.when(~done.get()):
+        code.call("careful", VOID, data, row, position, count)
+    code.ir.ret_void()
+
+
+class _Tabled:
+    """The keys and weights of a group of blocks, by their chunks' numbers within the group."""
+
+    def __init__(self, code: Code, variant: Variant) -> None:
+        parts = sums.block_parts(variant.dtype)
+        self._code = code
+        self._keys_per_block = parts * variant.dtype.stored_bits // (32 * CHUNK)
+        self._weights_per_block = parts // CHUNK
+        self._keys = code.stack(ir.VectorType(I64, _GROUP * self._keys_per_block))
+        self._weights = [code.stack(ir.VectorType(F32, _GROUP * parts // CHUNK)) for _ in range(4)]
+
+    def fill(self, first_block: Value) -> None:
+        code = self._code
+
+        def chunks(per_block: int) -> Value:
+            return code.iota(_GROUP * per_block, I32) + (first_block * per_block).to(I32)
+
+        self._keys.store(mixer.chunk_key(code, chunks(self._keys_per_block)))
+        weights = mixer.weights(code, chunks(self._weights_per_block))
+        for table, each in zip(self._weights, weights, strict=True):
+            table.store(each)
+
+    def key(self, chunk: Value) -> Value:
+        return self._keys.load(I64, chunk)
+
+    def weights(self, chunk: Value) -> list[Value]:
+        return [table.load(F32, chunk) for table in self._weights]

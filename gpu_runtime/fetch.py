@@ -17,9 +17,9 @@ from hlosum.traces.part import Span
 
 
 @lru_cache(maxsize=64)
-def log_maker(rows: int, devices: tuple[Any, ...]) -> Callable[[], list[Any]]:
+def log_maker(shape: tuple[int, int], devices: tuple[Any, ...]) -> Callable[[], list[Any]]:
     """A program that returns an empty log on each device, for a kernel-level program to take."""
-    kind = f"tensor<{rows}x{log.WORDS}xui32>"
+    kind = f"tensor<{shape[0]}x{shape[1]}xui32>"
     text = f"""module @hlosum_log attributes {{mhlo.num_partitions = {len(devices)} : i32}} {{
       func.func @main() -> {kind} {{
         %zero = stablehlo.constant dense<0> : tensor<ui32>

@@ -13,7 +13,8 @@ from llvmlite import binding, ir
 from hlosum.formats.dtypes import DType
 
 I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
-F32, POINTER, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
+F32, F64, POINTER, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
+TYPES = {"uint32": I32, "uint64": I64, "float32": F32, "float64": F64}
 
 LOCK = threading.RLock()
 """Held while generating a kernel, so that two threads do not both build it."""
@@ -21,7 +22,7 @@ LOCK = threading.RLock()
 
 def _binary(integer: str, floating: str = "") -> Callable[[Value, Any], Value]:
     def apply(self: Value, other: Any) -> Value:
-        emit = getattr(self.code.ir, floating if self.element == F32 else integer)
+        emit = getattr(self.code.ir, floating if self.element in (F32, F64) else integer)
         return Value(self.code, emit(self.raw, self.like(other).raw))
 
     return apply
@@ -54,6 +55,11 @@ class Value:
     def __invert__(self) -> Value:
         return self ^ -1
 
+    @property
+    def spelled(self) -> str:
+        """Its type, as the name of an intrinsic has it."""
+        return (f"v{self.lanes}" if self.lanes else "") + self.element.intrinsic_name
+
     def like(self, other: Any) -> Value:
         """A Python number or a scalar, with this value's type and lanes."""
         if not isinstance(other, Value):
@@ -74,8 +80,20 @@ class Value:
     def lane(self, i: int) -> Value:
         return Value(self.code, self.code.ir.extract_element(self.raw, I32(i)))
 
+    def reinterpreted(self, element: Any) -> Value:
+        """The same bits as a vector of other integers, or as one."""
+        lanes = (self.lanes or 1) * self.element.width // element.width
+        return self.bitcast(ir.VectorType(element, lanes) if lanes > 1 else element)
+
+    def bitcast(self, kind: Any) -> Value:
+        return self._cast("bitcast", kind)
+
     def cast(self, instruction: str, element: Any) -> Value:
-        kind = ir.VectorType(element, self.lanes) if self.lanes else element
+        return self._cast(
+            instruction, ir.VectorType(element, self.lanes) if self.lanes else element
+        )
+
+    def _cast(self, instruction: str, kind: Any) -> Value:
         if kind == self.raw.type:
             return self
         cast = ir.CastInstr(self.code.ir.block, instruction, self.raw, kind)
@@ -146,6 +164,15 @@ class Code:
             raw = self.ir.insert_element(raw, scalar.raw, I32(i))
         return Value(self, raw)
 
+    def interleaved(self, vectors: Sequence[Value]) -> Value:
+        """One vector as it is, or two with their lanes taking turns."""
+        if len(vectors) == 1:
+            return vectors[0]
+        a, b = vectors
+        order = [lane + side * a.lanes for lane in range(a.lanes) for side in (0, 1)]
+        chosen = ir.Constant(ir.VectorType(I32, len(order)), order)
+        return Value(self, self.ir.shuffle_vector(a.raw, b.raw, chosen))
+
     def stack(self, kind: Any) -> Value:
         slot = self._slots.alloca(kind)
         slot.type = POINTER
@@ -164,6 +191,10 @@ class Code:
 
     def when(self, condition: Value) -> Any:
         return self.ir.if_then(condition.raw)
+
+    def either(self, condition: Value) -> Any:
+        """Gives two context managers: for the code if it holds, and if it does not."""
+        return self.ir.if_else(condition.raw)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
@@ -189,26 +220,42 @@ class Code:
         return Value(self, chosen)
 
     def maximum(self, a: Value, b: Value) -> Value:
-        return self.where(a > b, a, b)
+        return self.intrinsic("umax", a, b)
 
     def minimum(self, a: Value, b: Value | int) -> Value:
         return self.where(a < b, a, b)
 
-    def low_word(self, wide: Value) -> Value:
-        return wide.to(I32)
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        """One whose operands and result have one type, such as `smax` or `fmuladd`."""
+        return self.call(f"llvm.{name}.{operands[0].spelled}", operands[0].raw.type, *operands)
+
+    def resized(self, lanes: Value, bits: int) -> Value:
+        return lanes.to(ir.IntType(bits))
+
+    def signed_float(self, word: Value) -> Value:
+        return word.cast("sitofp", F32)
 
     def flip_sign(self, number: Value, word: Value) -> Value:
         return (number.cast("bitcast", I32) ^ (word & 0x80000000)).cast("bitcast", F32)
 
+    def to_double(self, code: Value, dtype: DType) -> Value:
+        if dtype.is_float and dtype.bits == 64:
+            return code.cast("bitcast", F64)
+        return self.to_float(code, dtype).cast("fpext", F64)
+
     def to_float(self, code: Value, dtype: DType) -> Value:
+        """The float32 nearest to the number that `code`, zero-extended to a lane, encodes."""
         if dtype.mantissa is None:
             if not dtype.signed:
                 return code.cast("uitofp", F32)
-            return ((code ^ dtype.sign) - dtype.sign).cast("sitofp", F32)
+            own = code.to(ir.IntType(dtype.bits))
+            return own.cast("sext", code.element).cast("sitofp", F32)
         if dtype.bits == 64:
-            return code.cast("bitcast", ir.DoubleType()).cast("fptrunc", F32)
+            return code.cast("bitcast", F64).cast("fptrunc", F32)
         if dtype.bias == 127:  # float32's own exponent
             return (code << (23 - dtype.mantissa)).cast("bitcast", F32)
+        if dtype.name == "float16":
+            return code.to(ir.IntType(16)).cast("bitcast", ir.HalfType()).cast("fpext", F32)
         # Scaling the bits as a float would be shorter, but XLA flushes subnormals to zero.
         magnitude = code & (dtype.mask ^ dtype.sign)
         normal = (magnitude << (23 - dtype.mantissa)) + ((127 - dtype.bias) << 23)

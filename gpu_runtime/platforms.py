@@ -11,11 +11,12 @@ import jax
 from jax.experimental import topologies
 
 from hlosum.errors import DeviceError, InputError, one_line
+from hlosum.formats.log import RowFormat
 from hlosum.gpu_runtime.cpu import CpuKernels
 from hlosum.gpu_runtime.cuda import CudaKernels
 
 Native = CpuKernels | CudaKernels
-NATIVE: dict[str, Native] = {"cpu": CpuKernels(), "cuda": CudaKernels()}
+NATIVE: dict[str, type[Native]] = {"cpu": CpuKernels, "cuda": CudaKernels}
 
 _H100 = """
 gpu_device_info {
@@ -30,6 +31,10 @@ gpu_device_info {
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 """
 GPUS = {"h100": _H100}
+
+
+def kernels(platform: str | None, rows: RowFormat) -> Native | None:
+    return NATIVE[platform](rows) if platform in NATIVE else None
 
 
 def platform_of(device: Any) -> str:

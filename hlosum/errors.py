@@ -21,6 +21,12 @@ class DeviceError(HlosumError, RuntimeError):
     """The device is missing, failed while running, or computed a wrong known answer."""
 
 
+def later_version(what: object, found: int, known: int) -> InputError:
+    return InputError(
+        f"{what} has format version {found}, and this hlosum reads up to {known}: upgrade hlosum"
+    )
+
+
 def one_line(error: BaseException | str, limit: int = 400) -> str:
     """Another library's message, cut to fit inside one of ours."""
     text = " ".join(str(error).split())

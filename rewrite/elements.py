@@ -57,24 +57,21 @@ def positions(shape: Sequence[int]) -> Tensor:
     return reduce(add, (builder.iota(shape, axis, element) * stride for axis, stride in axes))
 
 
-class Algebra:
-    """Made for the parts of one value, so that XLA's own conversion can give their floats."""
-
-    def __init__(self, parts: Sequence[Tensor], width: int) -> None:
-        self.codes = [code_of(part, width) for part in parts]
-        self._parts = {id(code): part for code, part in zip(self.codes, parts, strict=True)}
-
+class _Algebra:
     def where(self, condition: Tensor, then: Any, otherwise: Any) -> Tensor:
         return builder.where(condition, then, otherwise)
 
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return a.apply("maximum", b)
 
-    def low_word(self, wide: Tensor) -> Tensor:
-        return wide.convert("ui32")
+    def resized(self, lanes: Tensor, bits: int) -> Tensor:
+        return lanes.convert(f"ui{bits}")
 
-    def to_float(self, code: Tensor, dtype: DType) -> Tensor:
-        return self._parts[id(code)].convert("f32")
+    def signed_float(self, word: Tensor) -> Tensor:
+        return word.bitcast("i32").convert("f32")
 
     def flip_sign(self, number: Tensor, word: Tensor) -> Tensor:
         return (number.bitcast("ui32") ^ (word & 0x80000000)).bitcast("f32")
+
+
+STABLEHLO = _Algebra()

@@ -17,10 +17,12 @@ from hlosum.dialects import hlo
 from hlosum.errors import CompileError, InputError
 from hlosum.formats import dtypes, plan
 from hlosum.formats.options import Fault, Point
-from hlosum.formats.plan import Action, Kernels, NativeCall, Probe, Read
+from hlosum.formats.plan import Action, Batch, Kernels, NativeCall, Probe, Read
 from hlosum.formats.sites import ARGUMENT, Capture, SiteTable
 from hlosum.rewrite import windows
+from hlosum.rewrite.batches import Batcher
 from hlosum.rewrite.kernel_sites import Buffer, log_parameter
+from hlosum.rewrite.patience import Patience
 from hlosum.rewrite.survey import Branches, Loop, Step, Survey, Tap
 
 _TYPED_FFI = 4
@@ -50,8 +52,9 @@ class Emitter:
         if entry.root is not start and entry.source(entry.root, -1) is not start:
             raise CompileError("XLA did more with the log than hand it on: use level 'op'")
         root = entry.root
+        sequence = _Sequence(self, entry, start)
         entry.order = [op for op in entry.order if op is not root or op is start]
-        end = _Sequence(self, entry, start).run(steps)
+        end = sequence.run(steps)
         if root is start:
             entry.proto.root_id = end.id
         else:
@@ -82,14 +85,20 @@ class _Sequence:
     ) -> None:
         self._emitter, self._module, self._kernels = emitter, emitter.module, emitter.kernels
         self._computation, self._log = computation, log
-        self._reads: list[Read] = []
-        self._buffers: list[hlo.Instruction] = []
+        self._patience = Patience(self._module, computation)
+        self._batcher = Batcher(self._kernels, self._append)
 
     def run(self, steps: Sequence[Step], then: Loop | None = None) -> hlo.Instruction:
         """Emit `steps`, and for a loop's body its marker. Returns the log as they leave it."""
         before: dict[int, list[Tap]] = defaultdict(list)
         after: dict[int, list[Tap]] = defaultdict(list)
         nested: dict[int, Step] = {}
+        self._last = {
+            step.site
+            for step, following in zip(steps, [*steps[1:], then], strict=False)
+            if isinstance(step, Tap) and not isinstance(following, Tap | Loop)
+        }
+        """The taps after which the cursor moves. Before a loop or another trip, its marker does."""
         for step in steps:
             if isinstance(step, Tap):
                 (before if step.value.before else after)[step.after.id].append(step)
@@ -105,8 +114,8 @@ class _Sequence:
         for op in original:
             for tap in before.get(op.id, ()):
                 self._tap(tap)
-            if op.opcode not in hlo.FREE:
-                self._flush()
+            if op.opcode not in hlo.FREE and self._is_due(op):
+                self._batcher.flush()
             if isinstance(inner := nested.get(op.id), Loop):
                 self._loop(inner)
             elif isinstance(inner, Branches):
@@ -117,8 +126,11 @@ class _Sequence:
                 self._tap(tap)
         if then:
             self._mark(then, Action.ADVANCE)
-        self._flush()
         return self._log
+
+    def _is_due(self, op: hlo.Instruction) -> bool:
+        full = self._batcher.held_bytes > self._kernels.cache_bytes
+        return full or self._emitter.survey.options.reread or self._patience.ends_before(op)
 
     def _tap(self, tap: Tap) -> None:
         buffer: Buffer = tap.value
@@ -135,11 +147,15 @@ class _Sequence:
             if point.site == tap.site:
                 size = -(-hlo.size(shape) * dtype.parts * bits // 8)
                 self._probe(_probe_at(point, Action.COPY, 4 * capture.word, size), value)
+        last = tap.site in self._last
         if hlo.size(shape):
             steps = plan.layout_steps(shape.dimensions, shape.layout.minor_to_major)
-            self._append(Read(tap.site, dtype, plan.view(shape.dimensions, steps), bits < 8), value)
+            read = Read(tap.site, dtype, plan.view(shape.dimensions, steps), bits < 8)
+            self._batcher.add(read, value, last=last)
         else:
-            self._append(Read(tap.site))
+            self._batcher.add(Read(tap.site), None, last=last)
+        if self._batcher.held_bytes and not (options.reread or buffer.window):
+            self._patience.hold(buffer.instruction, buffer.path)
 
     def _flip(self, fault: Fault, tap: Tap) -> Probe:
         shape, site = tap.value.shape, self._emitter.table.sites[tap.site]
@@ -154,27 +170,21 @@ class _Sequence:
         byte, bit = divmod(element * width + fault.bit, 8)
         return _probe_at(fault, Action.FLIP, byte, 1 << bit)
 
-    def _append(self, read: Read, *buffer: hlo.Instruction) -> None:
-        self._emitter.used.add(read.kernel)
-        self._reads.append(read)
-        self._buffers += buffer
-        if len(self._reads) == self._kernels.batch:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._reads:
-            call = self._kernels.append(self._reads, self._emitter.table.capacity)
-            self._log = self._call(call, self._buffers)
-            self._reads, self._buffers = [], []
+    def _append(self, batch: Batch, buffers: list[hlo.Instruction]) -> None:
+        self._emitter.used.update(read.kernel for read in batch.reads)
+        self._log = self._call(self._kernels.append(batch, self._emitter.table.capacity), buffers)
+        self._patience.release()
 
     def _mark(self, loop: Loop, action: Action) -> None:
-        self._append(Read(loop.enter if action == Action.RESET else loop.next))
+        self._batcher.add(
+            Read(loop.enter if action == Action.RESET else loop.next), None, last=True
+        )
         if loop.enter in self._emitter.counted:
             depth = len(self._emitter.survey.loops_around(loop.enter))
             self._probe(Probe(action, depth), self._constant([0]))
 
     def _probe(self, probe: Probe, value: hlo.Instruction) -> None:
-        self._flush()
+        self._batcher.flush()
         device = self._computation.add("partition-id", hlo.array_shape(hlo.U32, ()))
         call = self._kernels.probe(probe)
         self._log = self._call(call, [value, device], changes=probe.action == Action.FLIP)
@@ -189,7 +199,8 @@ class _Sequence:
         self, call: NativeCall, buffers: Sequence[hlo.Instruction], *, changes: bool = False
     ) -> hlo.Instruction:
         """With `changes`, the first buffer is written in place too, so later readers wait."""
-        operands = [self._constant(call.plan), *buffers, self._log]
+        words = self._constant(call.plan)
+        operands = [words, *buffers, *[words] * (call.buffers - len(buffers)), self._log]
         shape, aliases = self._log.shape, [{"operand_index": len(operands) - 1}]
         if changes:
             shape = hlo.tuple_shape([buffers[0].shape, shape])
@@ -205,7 +216,6 @@ class _Sequence:
     def _loop(self, loop: Loop) -> None:
         op, computation = loop.op, self._computation
         self._mark(loop, Action.RESET)
-        self._flush()
         body, condition = self._module.called(op)
         self._enter(condition, loop.condition)
         self._enter(body, loop.body, loop)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from hlosum.dialects import builder, checks, contract, hlo
 from hlosum.dialects import module as mlir
 from hlosum.errors import CompileError, InputError
 from hlosum.formats import limits, log, plan, site_codec
+from hlosum.formats.log import RowFormat
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Kernels
 from hlosum.formats.sites import RECOMPUTED, Kind, Site, SiteTable
@@ -61,7 +63,7 @@ def stamp(
     fingerprint, devices = mlir.fingerprint(module), mlir.partitions(module)
     made = Stamp(name, fingerprint, options.to_json(), devices, rows, source)
     with module.context, ir.Location.unknown():
-        kind = builder.tensor_type((rows, log.WORDS), "ui32")
+        kind = builder.tensor_type((rows, options.rows.words), "ui32")
         contract.pass_through(mlir.entry(module), kind, trailing, json.dumps(made).encode().hex())
     return made
 
@@ -83,8 +85,9 @@ def find_stamp(data: bytes) -> tuple[hlo.Module, Stamp] | None:
     return module, Stamp(*json.loads(bytes.fromhex(hlo.attributes(the_log)[contract.STAMP])))
 
 
-def instrument(module: hlo.Module, stamp: Stamp, kernels: Kernels) -> bytes:
+def instrument(module: hlo.Module, stamp: Stamp, platform: Callable[[RowFormat], Kernels]) -> bytes:
     options, schedule = Options.from_json(stamp.options), schedule_fingerprint(module)
+    kernels = platform(options.rows)
     found = KernelSurvey(module, options, stamp.devices)
     found.survey.check_points(stamp.devices)
     captured = {point.site for point in options.capture}

@@ -251,11 +251,11 @@ class KernelSurvey:
     ) -> None:
         if not self.survey.options.reread:
             return
-        written = {_bits(shape) for shape in op.shape.tuple_shapes or [op.shape]}
+        written = {hlo.stored_bits(shape) for shape in op.shape.tuple_shapes or [op.shape]}
         for i, operand in enumerate(scope.computation.operands(op)):
             if isinstance(site := operands[i], list) or site == NONE:
                 continue
-            at_risk = kind == Kind.AFTER and _bits(operand.shape) in written
+            at_risk = kind == Kind.AFTER and hlo.stored_bits(operand.shape) in written
             skip = _MAY_BE_OVERWRITTEN if at_risk and not self._outlives(scope, operand, op) else ""
             buffer = Buffer(operand, (), operand.shape, before=kind == Kind.BEFORE)
             self._add(scope, buffer, op, kind, origin, (site,), i, skip)
@@ -406,11 +406,6 @@ def _leaves(tree: Tree) -> Iterator[int]:
             yield from _leaves(member)
     else:
         yield tree
-
-
-def _bits(shape: hlo.Shape) -> int:
-    dtype = dtypes.BY_HLO.get(shape.element_type)
-    return hlo.size(shape) * dtype.stored_bits * dtype.parts if dtype else 0
 
 
 def _hands_on(body: hlo.Computation, index: int) -> bool:

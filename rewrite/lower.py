@@ -6,6 +6,7 @@ partitioner splits would force a gather, so such a value is measured piece by pi
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -17,14 +18,15 @@ from hlosum.dialects import module as mlir
 from hlosum.dialects.builder import Tensor
 from hlosum.formats import log, plan
 from hlosum.formats.plan import Kernels
+from hlosum.formats.sites import SiteTable
 from hlosum.rewrite import native, portable, shards
 
 _THREADED = {"stablehlo.while", "stablehlo.case", "stablehlo.if", meshes.MANUAL}
 
 
-def lower(module: ir.Module, capacity: int, kernels: Kernels | None) -> None:
+def lower(module: ir.Module, table: SiteTable, kernels: Kernels | None) -> None:
     """Lower an instrumented module in place. Without `kernels`, the result is portable."""
-    lowering = _Lowering(module, capacity, kernels)
+    lowering = _Lowering(module, table, kernels)
     with module.context, ir.Location.name("hlosum"):
         lowering.block(mlir.body(mlir.entry(module)), sharded=mlir.partitions(module) > 1)
     used = lowering.native.used if lowering.native else ()
@@ -32,10 +34,19 @@ def lower(module: ir.Module, capacity: int, kernels: Kernels | None) -> None:
     contract.set_text(module, contract.KERNELS, plan.spell(used))
 
 
+def _patience(table: SiteTable) -> int:
+    """Bytes: a few of the program's largest values, which it has to have room for anyway."""
+    return int(table.column("size").max(initial=0)) * PATIENCE
+
+
+PATIENCE = 2
+
+
 class _Lowering:
-    def __init__(self, module: ir.Module, capacity: int, kernels: Kernels | None) -> None:
-        self._capacity, self._measurer = capacity, portable.Measurer(module)
-        self.native = native.Appender(kernels) if kernels else None
+    def __init__(self, module: ir.Module, table: SiteTable, kernels: Kernels | None) -> None:
+        self._capacity, self._rows = table.capacity, table.rows
+        self._measurer = portable.Measurer(module, table.rows)
+        self.native = native.Appender(kernels, _patience(table)) if kernels else None
         mesh = mlir.attribute(module.operation, contract.MESH)
         self._mesh = meshes.Mesh.parse(mesh) if mesh else None
         split = kernels and mlir.partitions(module) > 1
@@ -43,7 +54,7 @@ class _Lowering:
 
     def block(self, block: ir.Block, *, sharded: bool) -> None:
         direct = None if sharded else self.native
-        for run in list(self._runs(block, direct.kernels.batch if direct else log.BATCH, sharded)):
+        for run in list(self._runs(block, sys.maxsize if direct else log.BATCH, sharded)):
             sites = [mlir.attribute(op, contract.SITE) for op in run]
             values = [op.operands[1] if len(op.operands) > 1 else None for op in run]
             with ir.InsertionPoint(run[-1]):
@@ -81,7 +92,7 @@ class _Lowering:
                 rows.append(shards.rows(self.native, layout, *zip(*group, strict=True)))
             else:
                 rows += [self._measurer.row(value, sharded=sharded) for _, value in group]
-        append = partial(portable.append, capacity=self._capacity)
+        append = partial(portable.append, capacity=self._capacity, rows=self._rows)
         mesh = self._mesh if sharded else None
         return meshes.on_each_log(
             mesh, Tensor(the_log), [portable.tagged(rows, sites)], append

@@ -10,10 +10,12 @@ from jax.extend.mlir import ir
 from hlosum.dialects import builder, contract
 from hlosum.dialects import module as mlir
 from hlosum.dialects.builder import Tensor
-from hlosum.formats import log, plan
-from hlosum.formats.plan import Kernels, NativeCall, Read
+from hlosum.formats import plan
+from hlosum.formats.plan import Batch, Kernels, NativeCall, Read
 from hlosum.rewrite import elements
+from hlosum.rewrite.batches import Batcher
 
+_SHORT_ROW = 16
 _REARRANGING = {
     "stablehlo.transpose": "permutation",
     "stablehlo.broadcast_in_dim": "broadcast_dimensions",
@@ -53,7 +55,7 @@ def source_of(site: int, value: ir.Value | None, pieces: Sequence[int] = ()) -> 
     source = reading(*_behind(value))
     if (
         source.buffer != value
-        and source.read.view[-1].size < log.BUCKETS
+        and source.read.view[-1].size < _SHORT_ROW
         and source.read.size > 4096
     ):
         source = reading(value, range(len(whole)))  # or most loads would be tails
@@ -83,8 +85,10 @@ def constant_plan(call: NativeCall, reads: Sequence[Read]) -> Tensor:
 class Appender:
     """Emits the calls, and keeps the numbers of the kernels that they need."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, patience: int) -> None:
+        """Values wait in memory for a call that they share, until they have `patience` bytes."""
         self.kernels, self.used = kernels, set[int]()
+        self._patience = min(patience, kernels.cache_bytes)
 
     def append(
         self,
@@ -93,18 +97,23 @@ class Appender:
         sources: Sequence[Source],
         plan_of: Callable[[NativeCall, Sequence[Read]], Tensor] = constant_plan,
     ) -> ir.Value:
-        for begin in range(0, len(sources), self.kernels.batch):
-            reads, buffers = [], []
-            for read, buffer, _ in sources[begin : begin + self.kernels.batch]:
-                self.used.add(read.kernel)
-                if apart := self.kernels.measure(read):
-                    row = builder.tensor_type([log.WORDS], "ui32")
-                    given = [plan_of(apart, [read]).value, buffer]
-                    buffer = contract.native(apart, given, row, in_place=False)
-                    read = Read(read.site, ready=True)
-                reads.append(read)
-                buffers += [] if buffer is None else [buffer]
-            call = self.kernels.append(reads, capacity)
-            given = [plan_of(call, reads).value, *buffers, the_log]
+        """Read values between which there is no control flow."""
+
+        def emit(batch: Batch, buffers: list[ir.Value]) -> None:
+            nonlocal the_log
+            call = self.kernels.append(batch, capacity)
+            given = [plan_of(call, batch.reads).value, *buffers, the_log]
             the_log = contract.native(call, given, the_log.type, in_place=True)
+
+        batcher = Batcher(self.kernels, emit)
+        for i, (read, buffer, _) in enumerate(sources, 1):
+            self.used.add(read.kernel)
+            if apart := self.kernels.measure(read):
+                row = builder.tensor_type([self.kernels.rows.words], "ui32")
+                given = [plan_of(apart, [read]).value, buffer]
+                buffer = contract.native(apart, given, row, in_place=False)
+                read = Read(read.site, ready=True)
+            batcher.add(read, buffer, last=i == len(sources))
+            if batcher.held_bytes > self._patience:
+                batcher.flush()
         return the_log

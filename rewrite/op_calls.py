@@ -57,7 +57,7 @@ def instrument(module: ir.Module, options: Options, name: str) -> SiteTable:
 
 def _empty_log(table: SiteTable, stamp: int, mesh: meshes.Mesh | None) -> Tensor:
     rows = table.log_rows * (mesh.devices if mesh else 1)
-    zeros = builder.constant(0, "ui32").broadcast((rows, log.WORDS), ())
+    zeros = builder.constant(0, "ui32").broadcast((rows, table.rows.words), ())
     return meshes.on_each_log(
         mesh,
         zeros,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from hlosum.dialects import builder, meshes
 from hlosum.dialects import module as mlir
 from hlosum.dialects.builder import Tensor
 from hlosum.errors import InputError
-from hlosum.formats import dtypes, log
+from hlosum.formats import dtypes
 from hlosum.formats.options import Fault, Point
 from hlosum.formats.sites import Capture, Site
 from hlosum.rewrite import elements
@@ -109,7 +110,7 @@ def capture(
             code = elements.code_of(part, place.stored_bits).reshape(size, 1)
             words += [(code >> shift).convert("ui32") for shift in range(0, place.stored_bits, 32)]
         new = builder.concatenate(words, 1).reshape(size * len(words))
-        flat = the_log.reshape(the_log.shape[0] * log.WORDS)
+        flat = the_log.reshape(math.prod(the_log.shape))
         new = builder.where(now, new, flat.slice([place.word], new.shape))
         return flat.update(new, [place.word]).reshape(*the_log.shape)
 

@@ -15,6 +15,7 @@ from hlosum.dialects import module as mlir
 from hlosum.dialects.origins import Place, place_of
 from hlosum.errors import InputError
 from hlosum.formats import dtypes, reference
+from hlosum.formats.log import RowFormat
 from hlosum.formats.options import Options
 from hlosum.formats.sites import ARGUMENT, NONE, Kind, Origin, Site
 from hlosum.rewrite import survey, trips
@@ -202,7 +203,7 @@ class OpSurvey:
         if not site.has_records or self._anchor == NONE:
             return False
         if (splat := self._splats[number]) is not None and site.size <= _LARGEST_KNOWN:
-            known = _splat_row(splat.tobytes(), site.dtype, site.size)
+            known = _splat_row(splat.tobytes(), site.dtype, site.size, self.survey.options.rows)
             self.survey.change(number, follows=self._anchor, known=known)
             return True
         if not site.operands or site.operands[0] < self._stretch or site.operands[0] in self._crop:
@@ -307,6 +308,6 @@ def _keeps_order(op: ir.Operation) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _splat_row(element: bytes, dtype: str, size: int) -> bytes:
+def _splat_row(element: bytes, dtype: str, size: int, rows: RowFormat) -> bytes:
     scalar = np.frombuffer(element, dtypes.BY_NAME[dtype].numpy)
-    return reference.measure(np.broadcast_to(scalar.reshape(()), size)).tobytes()
+    return reference.measure(np.broadcast_to(scalar.reshape(()), size), 0, rows).tobytes()

@@ -110,7 +110,8 @@ class Survey:
         needed, exact = rows(steps)
         if capacity is None:
             capacity = min(needed, limits.LOG_ROWS)
-        captures, word = [], log.total_rows(capacity) * log.WORDS
+        words = self.options.rows.words
+        captures, word = [], log.total_rows(capacity) * words
         for point in self.options.capture:
             site, capture = self.sites[point.site], stored[point.site]
             captures.append(capture._replace(word=word))
@@ -122,8 +123,9 @@ class Survey:
             capacity=capacity,
             exact=exact and needed <= capacity,
             options=self.options.to_json(),
+            algorithm=self.options.rows.algorithm,
             captures=tuple(captures),
-            capture_rows=-(-word // log.WORDS) - log.total_rows(capacity),
+            capture_rows=-(-word // words) - log.total_rows(capacity),
             **fields,
         )
 

@@ -23,9 +23,11 @@ def moderate(dtype, shape, seed=0):
     return (values if dtype.signed else np.abs(values)).astype(dtype.numpy)
 
 
-def assert_same_row(row, expected, *, sketch):
-    """The sketch is a float sum, so only its order of addition may differ."""
-    assert row[log.CHECKSUM : log.SKETCH].tolist() == expected[log.CHECKSUM : log.SKETCH].tolist()
-    if sketch:
-        got, wanted = (each[log.SKETCH :].view(np.float32) for each in (row, expected))
-        np.testing.assert_allclose(got, wanted, atol=1e-3 * (1 + np.abs(wanted).max()))
+def assert_same_row(row, expected, *, sketch, rows=log.CURRENT):
+    """Float sums may differ by their order of addition."""
+    for field in rows.fields:
+        got, wanted = field.of(row), field.of(expected)
+        if wanted.dtype.kind != "f":
+            assert got.tolist() == wanted.tolist()
+        elif sketch:
+            np.testing.assert_allclose(got, wanted, atol=1e-4 * np.abs(wanted).max())

@@ -27,13 +27,13 @@ from hlosum.dialects import checks, compat
 from hlosum.dialects import module as mlir
 from hlosum.dialects.read import read
 from hlosum.dialects.write import serialise
-from hlosum.errors import InputError, LimitError, one_line
+from hlosum.errors import InputError, LimitError, later_version, one_line
 from hlosum.formats import array_files, limits
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.options import Options
 from hlosum.traces.trace import Trace, load
 
-FORMAT, VERSION = "hlosum-bundle", 1
+FORMAT, VERSION = "hlosum-bundle", 2
 _MANIFEST, _MODULE, _TRACE = "manifest.json", "module.vhlo", "expected.hsum"
 _MANIFEST_BYTES = 2**20
 _OLDEST_STABLEHLO = "1.20.0"  # what the oldest supported jax reads
@@ -118,10 +118,7 @@ def _harmless(options: dict[str, Any]) -> dict[str, Any]:
 def _manifest(data: bytes, version: int) -> dict[str, Any]:
     manifest = json.loads(data)
     if manifest["version"] > version:
-        raise InputError(
-            f"it has format version {manifest['version']}, and this hlosum reads up to {version}: "
-            "upgrade hlosum"
-        )
+        raise later_version("it", manifest["version"], version)
     return dict(manifest)
 
 

@@ -10,6 +10,7 @@ import jax
 
 from hlosum.dialects import compat
 from hlosum.formats.plan import Kernels
+from hlosum.gpu_runtime import platforms
 from hlosum.rewrite import kernel_pass
 from hlosum.rewrite.kernel_pass import Stamp
 
@@ -22,7 +23,7 @@ def compile_stamped[T](compile: Callable[[], T], stamp: Stamp, kernels: Kernels)
     """Compile a stamped module, raising whatever the pass raised as it was raised."""
     with _lock:
         if kernels.platform not in _hooked:
-            compat.after_scheduling(partial(_transform, kernels), kernels.platform)
+            compat.after_scheduling(partial(_transform, kernels.platform), kernels.platform)
             _hooked.add(kernels.platform)
     try:
         return compile()
@@ -36,12 +37,12 @@ def compile_stamped[T](compile: Callable[[], T], stamp: Stamp, kernels: Kernels)
         raise failure from None
 
 
-def _transform(kernels: Kernels, data: bytes) -> bytes | None:
+def _transform(platform: str, data: bytes) -> bytes | None:
     found = kernel_pass.find_stamp(data)
     if found is None:
         return None
     try:
-        return kernel_pass.instrument(*found, kernels)
+        return kernel_pass.instrument(*found, platforms.NATIVE[platform])
     except Exception as error:  # XLA would keep only its text
         with _lock:
             _failures.setdefault(found[1], []).append(error)

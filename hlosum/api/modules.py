@@ -59,7 +59,7 @@ def instrument(
             raise InputError(f"the module is not valid StableHLO: {one_line(error)}") from None
     lowered = mlir.attribute(module.operation, contract.LOWERED)
     if lower and lowered is None:
-        lowering_pass.lower(module, table.capacity, platforms.NATIVE.get(lower))
+        lowering_pass.lower(module, table, platforms.kernels(lower, table.rows))
     elif lower and lower != lowered:
         raise InputError(f"the module is lowered for {lowered} already: start from the original")
     return module
@@ -100,7 +100,7 @@ def decode(module: Source, the_log: Any) -> Trace:
     table = contract.table_of(module)
     mesh = mlir.attribute(module.operation, contract.MESH)
     try:
-        shape = (meshes.Mesh.parse(mesh).devices if mesh else 1, table.log_rows, log.WORDS)
+        shape = (meshes.Mesh.parse(mesh).devices if mesh else 1, table.log_rows, table.rows.words)
     except (ValueError, TypeError):
         raise InputError("the module's mesh is damaged: rewrite the original again") from None
 

@@ -20,7 +20,7 @@ from hlosum.formats import limits, plan
 from hlosum.formats.options import Options
 from hlosum.formats.sites import SiteTable
 from hlosum.gpu_runtime import fetch, known_answer, platforms
-from hlosum.rewrite import kernel_pass, lower, op_calls
+from hlosum.rewrite import kernel_pass, lower, migration, op_calls
 from hlosum.traces.part import Part, Span
 from hlosum.traces.trace import Trace
 
@@ -63,12 +63,13 @@ class Program:
         self.devices = tuple(compat.devices_of(lowering))
         self._given, self._portable = dict(compiler_options or {}), portable
         self._spans: list[Span] = []
-        platform = platforms.platform_of(self.devices[0])
-        self._kernels = None if portable else platforms.NATIVE.get(platform)
+        self.platform, source = platforms.platform_of(self.devices[0]), lowering.stablehlo()
+        rows = contract.table_of(source).rows if contract.is_instrumented(source) else options.rows
+        self._kernels = None if portable else platforms.kernels(self.platform, rows)
         if self._kernels:
             self._kernels.load([])
         build = self._op_level if options.level == "op" else self._kernel_level
-        self._rows_taken = 0
+        self._log_taken: tuple[int, int] | None = None
         logging, self.executable, self._variants = build()
         self._call = compat.caller(logging, self.executable)
         self._shared_log = options.level == "op" and not self.table.column("per_device").any()
@@ -84,9 +85,11 @@ class Program:
                 )
             lowered = mlir.attribute(module.operation, contract.LOWERED)
             if lowered is None:
-                lower.lower(module, self.table.capacity, self._kernels)
-            elif lowered not in ("portable", platforms.platform_of(self.devices[0])):
+                lower.lower(module, self.table, self._kernels)
+            elif lowered not in ("portable", self.platform):
                 raise InputError(f"the module was lowered for {lowered}: run it on that platform")
+            elif kernels := platforms.kernels(self.platform, self.table.rows):
+                migration.update_calls(module, kernels)
         split = contract.MESH in module.operation.attributes
         logging = compat.with_log(self.lowering, module, split=split, taken=False)
         with self._timed("compile"):
@@ -97,7 +100,7 @@ class Program:
     def _compiler_options(self, options: Options) -> dict[str, Any]:
         given = compat.compiler_options_of(self.lowering) | self._given
         given = xla_options.strict(given) if options.strict else given
-        return xla_options.observed(given, platforms.platform_of(self.devices[0]), options.level)
+        return xla_options.observed(given, self.platform, options.level)
 
     def _kernel_level(self) -> tuple[compat.Lowering, Any, list[plan.Variant]]:
         if self._kernels is None:
@@ -122,7 +125,7 @@ class Program:
         self.table, variants = kernel_pass.read_back(compat.compiled_hlo(executable))
         if len(self.devices) > 1:
             self.table = replicas.labelled(self.table, executable, self.devices, trailing)
-        self._rows_taken = stamp.rows
+        self._log_taken = stamp.rows, self.table.rows.words
         return logging, executable, variants
 
     @property
@@ -143,7 +146,10 @@ class Program:
     def provenance(self) -> dict[str, str]:
         """Asking for it readies the kernels, so no trace exists before they have been checked."""
         if self._kernels:
-            known_answer.ready(self._kernels, self._variants, self.devices)
+            probes = self.options.level == "kernel" and bool(
+                self.options.fault or self.options.capture
+            )
+            known_answer.ready(self._kernels, self._variants, self.devices, probes=probes)
         compiler_options = compat.compiler_options_of(self.lowering) | self._given
         native = self._kernels.platform if self._kernels and self._variants else "portable"
         return provenance.describe(self.devices, compiler_options=compiler_options, lowering=native)
@@ -153,7 +159,7 @@ class Program:
     ) -> tuple[list[Any], Trace]:
         """Run on a function's flat arguments, without waiting for the device."""
         described, start = self.provenance, time.time_ns()
-        taken = fetch.log_maker(self._rows_taken, self.devices)() if self._rows_taken else ()
+        taken = fetch.log_maker(self._log_taken, self.devices)() if self._log_taken else ()
         *result, the_log = self._call(*arguments, *taken)
         spans = [*self._spans, Span("dispatch", start, time.time_ns() - start)]
         self._spans = []

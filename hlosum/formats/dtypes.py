@@ -57,6 +57,10 @@ class DType:
         top = self.mask ^ self.sign
         return top - {"ieee": 1 << (self.mantissa or 0), "fn": 1}.get(self.special, 0)
 
+    def power_of_two(self, exponent: int) -> int:
+        """The code of a normal float."""
+        return (self.bias + exponent) << (self.mantissa or 0)
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(getattr(ml_dtypes, self.name, self.name))

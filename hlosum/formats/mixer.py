@@ -1,19 +1,37 @@
-"""What one element adds to a record. docs/checksum.md is the specification.
+"""What each element adds to a record. docs/checksum.md is the specification.
 
-This is the only copy of the arithmetic. It is written over `Lanes`, unsigned integers with
-Python's operators, and is evaluated over NumPy arrays, StableHLO values and LLVM vectors.
+This is the only copy of the keys, the weights and the classes of numbers. It is written over
+`Lanes`, unsigned integers with Python's operators, and is evaluated over NumPy arrays, StableHLO
+values and LLVM vectors. Each evaluation adds the products up in the order that suits it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add, and_, or_
+from operator import and_, or_
 from typing import Any, NamedTuple, Protocol
 
 from hlosum.formats.dtypes import DType
 
 Lanes = Any
+
+CHUNK = 16
+"""How many neighbouring words share a key, and how many neighbouring parts share weights."""
+
+PART_KEY = 0x9E3779B97F4A7C15
+"""What each part adds to the checksum whatever its bits, so that zeros count."""
+
+ROTATION = ((1, 1, 1, 1), (1, -1, 1, -1), (1, -1, -1, 1), (1, 1, -1, -1))
+"""Quaternion multiplication: part `j` of four, times weight `k`, goes to sum `j ^ k` with the sign
+`ROTATION[j][k]`. It keeps lengths, so no change to the four can cancel itself."""
+
+WEIGHT_RMS = 2**32 / math.sqrt(3)
+"""The typical length of a chunk's four weights."""
+
+HUGE_EXPONENT = 56
+"""A float from 2**56 up, such as a mask's fill value, would drown the others in the sketch."""
 
 
 class Algebra(Protocol):
@@ -21,81 +39,115 @@ class Algebra(Protocol):
 
     def where(self, condition: Lanes, then: Lanes | int, otherwise: Lanes | int) -> Lanes: ...
     def maximum(self, a: Lanes, b: Lanes) -> Lanes: ...
-    def low_word(self, wide: Lanes) -> Lanes: ...
-    def to_float(self, code: Lanes, dtype: DType) -> Lanes:
-        """The float32 nearest to the number that `code` encodes."""
+    def resized(self, lanes: Lanes, bits: int) -> Lanes:
+        """Zero-extended or truncated."""
+
+    def signed_float(self, word: Lanes) -> Lanes:
+        """The float32 nearest to a word that is read as a signed integer."""
 
     def flip_sign(self, number: Lanes, word: Lanes) -> Lanes:
         """`number`, negated where the top bit of `word` is set."""
 
 
-class Terms(NamedTuple):
-    """Per-element terms. The first five are summed, the next two maximised."""
-
-    low: Lanes
-    high: Lanes
-    nan: Lanes | None
-    inf: Lanes | None
-    zero: Lanes | None
-    min_key: Lanes
-    max_key: Lanes
-    sketch: Lanes
+def scramble(word: Lanes) -> Lanes:
+    # The shifts and multipliers of Chris Wellons's lowbias32, which is in the public domain.
+    word = (word ^ (word >> 16)) * 0x7FEB352D
+    word = (word ^ (word >> 15)) * 0x846CA68B
+    return word ^ (word >> 16)
 
 
-class _Part(NamedTuple):
-    code: Lanes
+def word_key(place: Lanes) -> Lanes:
+    """The odd 32-bit key of a word's place in its chunk."""
+    return scramble(place + 0x2545F491) | 0x80000001
+
+
+def _chunk_hash(chunk: Lanes) -> tuple[Lanes, Lanes]:
+    low = scramble(chunk + 0x7F4A7C15)
+    high = low * 0xC2B2AE3D
+    return low, high ^ (high >> 15)
+
+
+def chunk_key(algebra: Algebra, chunk: Lanes) -> Lanes:
+    """The odd 64-bit key of a chunk of words."""
+    low, high = _chunk_hash(chunk)
+    return algebra.resized(low | 1, 64) | (algebra.resized(high, 64) << 32)
+
+
+def weights(algebra: Algebra, chunk: Lanes) -> list[Lanes]:
+    """The four float32 weights of a chunk of parts."""
+    return [algebra.signed_float(x) for word in _chunk_hash(chunk) for x in (word, word << 16)]
+
+
+def aside(algebra: Algebra, dtype: DType, code: Lanes, position: Lanes) -> Lanes:
+    """What a part that the sketch leaves out adds to the checksum of such parts."""
+    if dtype.bits == 64:
+        code = algebra.resized(code, 32) ^ scramble(algebra.resized(code >> 32, 32))
+    return scramble(code ^ (position * 0x9E3779B1 + 0x7F4A7C15))
+
+
+class Classes(NamedTuple):
+    """Which elements are what. None stands for a class that the dtype does not have."""
+
+    codes: list[Lanes]
+    """Of each part, with all NaNs made one."""
     nan: Lanes | None
     inf: Lanes | None
     zero: Lanes | None
     special: Lanes | None
+    """A NaN or an inf."""
 
 
-KEY_STEP = 0x9E3779B1
+def classify(algebra: Algebra, dtype: DType, codes: Sequence[Lanes]) -> Classes:
+    """`codes` has the bits of each part: one for a real number, and two for a complex one."""
+    parts = [_classify(algebra, dtype, code) for code in codes]
 
+    def fold(operator: Callable[[Lanes, Lanes], Lanes], name: str) -> Lanes | None:
+        flags = [getattr(part, name) for part in parts]
+        return None if flags[0] is None else reduce(operator, flags)
 
-def key_of(index: Lanes) -> Lanes:
-    """From the lower word of a row-major position. A kernel can step it by `KEY_STEP` instead."""
-    return index * KEY_STEP + 0x7F4A7C15
-
-
-def terms(
-    algebra: Algebra,
-    dtype: DType,
-    codes: Sequence[Lanes],
-    key: Lanes,
-    index_high: Lanes | None = None,
-    *,
-    finite: bool = False,
-) -> Terms:
-    """The terms of elements whose parts have bits `codes`, at the position that has this `key`.
-
-    `index_high` is the position's upper word, where it can be other than zero. With `finite`,
-    the caller will discard the result if `max_key` or `min_key` shows an inf or a NaN.
-    """
-    parts = [_classify(algebra, dtype, code, finite) for code in codes]
-    wide_key = key if index_high is None else key + index_high * 0x85EBCA77
-    words = [word for part in parts for word in _words(algebra, dtype, part.code)]
-    low, high = _mix(words, key, wide_key)
-
-    nan, inf, special = (_fold(or_, parts, name) for name in ("nan", "inf", "special"))
+    nan, inf = fold(or_, "nan"), fold(or_, "inf")
     if len(parts) > 1 and inf is not None and nan is not None:
         inf = inf & ~nan
-    order = [order_key(algebra, dtype, code) for code in codes]
-    signs = key * key
-    sketch = reduce(
-        add,
-        (
-            algebra.flip_sign(algebra.to_float(code, dtype.part), signs << i if i else signs)
-            for i, code in enumerate(codes)
-        ),
-    )
-    min_key = reduce(algebra.maximum, (~k for k in order))
-    max_key = reduce(algebra.maximum, order)
-    if special is not None:
-        min_key, max_key, sketch = (
-            algebra.where(special, 0, x) for x in (min_key, max_key, sketch)
-        )
-    return Terms(low, high, nan, inf, _fold(and_, parts, "zero"), min_key, max_key, sketch)
+    canonical = [part.codes[0] for part in parts]
+    return Classes(canonical, nan, inf, fold(and_, "zero"), fold(or_, "special"))
+
+
+def _classify(algebra: Algebra, dtype: DType, code: Lanes) -> Classes:
+    if not dtype.is_float:
+        return Classes([code], None, None, code == 0, None)
+    if dtype.special == "fnuz":
+        nan = code == dtype.sign
+        return Classes([code], nan, None, code == 0, nan)
+    size = magnitude(dtype, code)
+    zero = size == 0 if dtype.mantissa else None
+    if dtype.special == "none":
+        return Classes([code], None, None, zero, None)
+    special = size > dtype.largest
+    nan, inf = special, None
+    if dtype.special == "ieee":
+        nan, inf = size > dtype.largest + 1, size == dtype.largest + 1
+    # XLA keeps neither the payload nor the sign of a NaN, so all NaNs count as one.
+    return Classes([algebra.where(nan, dtype.mask, code)], nan, inf, zero, special)
+
+
+def magnitude(dtype: DType, code: Lanes) -> Lanes:
+    return code & (dtype.mask ^ dtype.sign)
+
+
+def left_out(dtype: DType, code: Lanes, special: Lanes | None) -> Lanes | None:
+    """Whether a part stays out of the sketch: it is huge, or its element is `special`."""
+    if dtype.bias <= HUGE_EXPONENT:
+        return special
+    return (magnitude(dtype, code) > dtype.power_of_two(HUGE_EXPONENT) - 1) | special
+
+
+def range_keys(algebra: Algebra, dtype: DType, classes: Classes) -> tuple[Lanes, Lanes]:
+    """What each element offers to the row's minimum and maximum. Both merge by their maximum."""
+    order = [order_key(algebra, dtype, code) for code in classes.codes]
+    low, high = reduce(algebra.maximum, (~key for key in order)), reduce(algebra.maximum, order)
+    if classes.special is None:
+        return low, high
+    return algebra.where(classes.special, 0, low), algebra.where(classes.special, 0, high)
 
 
 def order_key(algebra: Algebra, dtype: DType, code: Lanes) -> Lanes:
@@ -112,48 +164,3 @@ def code_of_key(algebra: Algebra, dtype: DType, key: Lanes) -> Lanes:
     if dtype.signed and dtype.is_float:
         return algebra.where(key > dtype.sign - 1, key ^ dtype.sign, key ^ dtype.mask)
     return key ^ dtype.sign
-
-
-def _mix(words: Sequence[Lanes], key: Lanes, wide_key: Lanes) -> tuple[Lanes, Lanes]:
-    """For a given position, a one-to-one map from up to 64 bits to the two lanes."""
-    first, carry = words[0], None
-    for word in reversed(words[1:]):
-        carry = _scramble(word ^ wide_key if carry is None else (word ^ wide_key) + carry)
-    low = _scramble((first if carry is None else first + carry) ^ key)
-    high = low ^ wide_key
-    high = (high if carry is None else high + carry) * 0xC2B2AE3D
-    return low, high ^ (high >> 15)
-
-
-def _scramble(word: Lanes) -> Lanes:
-    # The shifts and multipliers of Chris Wellons's lowbias32, which is in the public domain.
-    word = (word ^ (word >> 16)) * 0x7FEB352D
-    word = (word ^ (word >> 15)) * 0x846CA68B
-    return word ^ (word >> 16)
-
-
-def _words(algebra: Algebra, dtype: DType, code: Lanes) -> list[Lanes]:
-    return [code] if dtype.bits <= 32 else [algebra.low_word(code), algebra.low_word(code >> 32)]
-
-
-def _classify(algebra: Algebra, dtype: DType, code: Lanes, finite: bool) -> _Part:
-    if not dtype.is_float:
-        return _Part(code, None, None, code == 0, None)
-    if dtype.special == "fnuz":
-        nan = code == dtype.sign
-        return _Part(code, nan, None, code == 0, nan)
-    magnitude = code & (dtype.mask ^ dtype.sign)
-    zero = magnitude == 0 if dtype.mantissa else None
-    if finite or dtype.special == "none":
-        return _Part(code, None, None, zero, None)
-    special = magnitude > dtype.largest
-    nan, inf = special, None
-    if dtype.special == "ieee":
-        nan, inf = magnitude > dtype.largest + 1, magnitude == dtype.largest + 1
-    # XLA keeps neither the payload nor the sign of a NaN, so all NaNs count as one.
-    return _Part(algebra.where(nan, dtype.mask, code), nan, inf, zero, special)
-
-
-def _fold(operator: Any, parts: Sequence[_Part], field: str) -> Lanes | None:
-    flags = [getattr(part, field) for part in parts]
-    return None if flags[0] is None else reduce(operator, flags)

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from hlosum.errors import InputError
-from hlosum.formats import limits
+from hlosum.formats import limits, log
 from hlosum.formats.sites import Origin
 
 LEVELS = ("op", "kernel")
@@ -70,12 +70,14 @@ class Options:
     capture: tuple[Point, ...] = ()
     crop: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """At op level: sites of which only the leading corner of the given shape is observed."""
+    version: int = log.CURRENT.version
+    """Of the rows. A run that is to be compared with a stored trace takes that trace's."""
 
     def __new__(cls, *_: Any, **given: Any) -> Options:
         known = [field.name for field in fields(cls)]
         if unknown := given.keys() - known:
             raise InputError(
-                f"unknown option {min(unknown)!r}: choose from {', '.join(known[:-2])}"
+                f"unknown option {min(unknown)!r}: choose from {', '.join(known[:-3])}"
             )
         return super().__new__(cls)
 
@@ -88,6 +90,8 @@ class Options:
         for name in ("include", "exclude"):
             object.__setattr__(self, name, patterns(getattr(self, name)))
         ranges(self.sites)
+        if self.version not in log.FORMATS:
+            raise InputError(f"there is no format version {self.version!r}")
         if self.level not in LEVELS:
             raise InputError(f"unknown level {self.level!r}: choose from {', '.join(LEVELS)}")
         if self.level == "kernel" and (self.strict or self.crop):
@@ -96,6 +100,10 @@ class Options:
             raise InputError("reread observes kernels' inputs, so it needs level 'kernel'")
         if self.capacity is not None and whole("capacity", self.capacity) > limits.LOG_ROWS:
             raise InputError(f"capacity must be from 0 to {limits.LOG_ROWS}, not {self.capacity}")
+
+    @property
+    def rows(self) -> log.RowFormat:
+        return log.FORMATS[self.version]
 
     def selector(self) -> Callable[[int, tuple[Origin, ...]], bool]:
         """A test of whether the filters keep a site, given its id and its origins."""
@@ -128,7 +136,7 @@ class Options:
     @classmethod
     def from_json(cls, text: str) -> Options:
         try:
-            given = json.loads(text)
+            given = {"version": 1} | json.loads(text)
             given["fault"] = Fault(**given["fault"]) if given.get("fault") else None
             given["capture"] = tuple(Point(**point) for point in given.get("capture", ()))
             given["crop"] = tuple((site, tuple(shape)) for site, shape in given.get("crop", ()))

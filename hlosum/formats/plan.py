@@ -7,8 +7,9 @@ every site of its variant. A CUDA driver would otherwise compile one kernel per 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from hlosum.formats import dtypes, log
@@ -24,7 +25,7 @@ class Axis(NamedTuple):
 
 
 View = tuple[Axis, ...]
-"""Two or more axes. The last has a step of 0 or 1."""
+"""Axes in row-major order. The last has a stride of 1."""
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
@@ -42,47 +43,40 @@ def view(shape: Sequence[int], steps: Sequence[int], whole: Sequence[int] = ()) 
 
     The array may be one device's piece of a `whole`, whose positions then count.
     """
+    return merged(map(Axis, shape, steps, row_major(whole or shape)))
+
+
+def merged(given: Iterable[Axis]) -> View:
     axes: list[Axis] = []
-    for axis in map(Axis, shape, steps, row_major(whole or shape)):
+    for axis in given:
         if axes and axis.size > 1 and axes[-1][1:] == tuple(axis.size * n for n in axis[1:]):
             axes[-1] = axis._replace(size=axes[-1].size * axis.size)
         elif axis.size > 1:
             axes.append(axis)
-    if not axes:
-        axes = [Axis(1, 1, 1)]
-    inner = axes[-1] if axes[-1].step <= 1 else next(axis for axis in axes if axis.step == 1)
-    outer = sorted((axis for axis in axes if axis is not inner), key=lambda axis: axis.size)
-    return (*(outer or [Axis(1, 0, 0)]), inner)
+    return (*axes, *([] if axes and axes[-1].stride == 1 else [Axis(1, 1, 1)]))
 
 
 class Variant(NamedTuple):
     """One compiled checksum kernel."""
 
     dtype: DType
-    splat: bool = False
-    """The last axis repeats one element."""
-    scattered: bool = False
-    """Neighbouring elements are not neighbours in position, counting from a multiple of 8."""
     packed: bool = False
     """Several elements share a byte, the first in its low bits."""
-    flat: bool = False
-    """The buffer is the value, in row-major order."""
 
     @property
     def number(self) -> int:
-        flags = sum(flag << bit for bit, flag in enumerate(self[1:]))
-        return FIRST_VARIANT + dtypes.ALL.index(self.dtype) * 16 + flags
+        return FIRST_VARIANT + 2 * dtypes.ALL.index(self.dtype) + self.packed
 
     @classmethod
     def numbered(cls, number: int) -> Variant:
-        index, flags = divmod(number - FIRST_VARIANT, 16)
-        return cls(dtypes.ALL[index], *(bool(flags >> bit & 1) for bit in range(4)))
+        index, packed = divmod(number - FIRST_VARIANT, 2)
+        return cls(dtypes.ALL[index], bool(packed))
 
 
 EMPTY, READY, FIRST_VARIANT = 0, 1, 2
 """Kernel numbers: a row of zeros, with no operand; an operand that is a row already; variants."""
 
-VARIANTS = FIRST_VARIANT + 16 * len(dtypes.ALL)
+VARIANTS = FIRST_VARIANT + 2 * len(dtypes.ALL)
 
 
 class Read(NamedTuple):
@@ -93,54 +87,84 @@ class Read(NamedTuple):
     view: View = ()
     packed: bool = False
     ready: bool = False
-    anywhere: bool = False
-    """Its `START` is set at run time, and to any position: not to a multiple of 8 below 2**32."""
 
     @property
     def size(self) -> int:
         return math.prod(axis.size for axis in self.view) if self.view else 0
 
     @property
+    def held_bytes(self) -> int:
+        """The size of the buffer, which stays in memory until it has been read."""
+        width = self.dtype.numpy.itemsize if self.dtype else 0
+        return width * math.prod(axis.size for axis in self.view if axis.step)
+
+    @property
     def kernel(self) -> int:
         if self.dtype is None:
             return READY if self.ready else EMPTY
-        *outer, inner = self.view
-        single = self.size == inner.size
-        aligned = inner.stride == 1 and all(axis.stride % log.BUCKETS == 0 for axis in outer)
-        # The aligned kernel takes the upper word of a position to be the same across a tile.
-        scattered = self.anywhere or not aligned or (self.size > 2**32 and not single)
-        flat = single and inner.step == 1 and not (self.packed or scattered)
-        return Variant(self.dtype, inner.step == 0, scattered, self.packed, flat).number
+        return Variant(self.dtype, self.packed).number
 
 
-# A plan is the log's capacity and a count of entries. An entry is these words, then for each axis
-# of its view, innermost first, the `AXIS_WORDS`. `START` is the position of its first element.
-CAPACITY, COUNT, FIRST_ENTRY = range(3)
-TAG, KERNEL, TILES, RANK, START, AXES = range(6)
+class Batch(NamedTuple):
+    """The reads of one call. Their rows are fixed beforehand, counting from the log's cursor."""
+
+    reads: Sequence[Read]
+    first_row: int = 0
+    advances: bool = True
+    """Whether it is the last before control flow or the end, and so moves the cursor."""
+
+
+class Tiling(NamedTuple):
+    """How a platform cuts a view into rectangles, each of which one thread takes at a time."""
+
+    columns: Axis
+    rows: Axis
+    others: Sequence[Axis]
+    width: int
+    height: int
+
+    @property
+    def axes(self) -> list[tuple[int, Axis]]:
+        """Each with a tile's extent along it. Tiles are numbered along the first axis first."""
+        return [
+            (self.height, self.rows),
+            (self.width, self.columns),
+            *((1, x) for x in self.others),
+        ]
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(-(-axis.size // extent) for extent, axis in self.axes)
+
+
+ONE_ROW = Axis(1, 0, 0)
+
+# A plan is these words; then for each read where its entry begins; then for each the number of
+# CUDA blocks up to its last; then the entries. An entry is its own words, and the `AXIS_WORDS` of
+# each axis. `START` is the position of its first element, which a piece sets at run time.
+CAPACITY, COUNT, FIRST_ROW, ADVANCES, DIRECTORY = range(5)
+TAG, KERNEL, OPERAND, TILES, RANK, START, AXES = range(7)
 PIECES, EXTENT, SIZE, STEP, STRIDE, AXIS_WORDS = range(6)
 
 
-def encode(reads: Sequence[Read], capacity: int, tile: int, *, tall: bool) -> tuple[int, ...]:
-    """The plan for `reads`, cut into tiles of up to `tile` elements; `tall` ones span rows."""
-    words = [capacity, len(reads)]
-    for read in reads:
-        axes, tiles = [], 1
-        for i, axis in enumerate(reversed(read.view)):
-            rows = max(1, tile // read.view[-1].size) if tall else 1
-            extent = (tile, rows, 1)[min(i, 2)]
-            pieces = -(-axis.size // extent)
-            axes += [pieces, extent, *axis]
-            tiles *= pieces
-        words += [read.site + 1, read.kernel, tiles, len(read.view), 0, *axes]
-    return tuple(words)
+def encode(
+    batch: Batch, capacity: int, tilings: Sequence[Tiling | None], blocks: Sequence[int]
+) -> tuple[int, ...]:
+    first, operand = DIRECTORY + 2 * len(batch.reads), 0
+    starts, words = [], list[int]()
+    for read, tiling in zip(batch.reads, tilings, strict=True):
+        starts.append(first + len(words))
+        axes, operand = tiling.axes if tiling else [], operand + (read.kernel != EMPTY)
+        words += [read.site + 1, read.kernel, operand, tiling.tiles if tiling else 0, len(axes), 0]
+        for extent, axis in axes:
+            words += [-(-axis.size // extent), extent, *axis]
+    header = capacity, len(batch.reads), batch.first_row, int(batch.advances)
+    return (*header, *starts, *accumulate(blocks), *words)
 
 
-def entries(words: Sequence[int]) -> Iterator[int]:
+def entries(words: Sequence[int]) -> Sequence[int]:
     """Where in a plan each entry begins."""
-    at = FIRST_ENTRY
-    for _ in range(words[COUNT]):
-        yield at
-        at += AXES + AXIS_WORDS * words[at + RANK]
+    return words[DIRECTORY : DIRECTORY + words[COUNT]]
 
 
 class Action(IntEnum):
@@ -174,16 +198,21 @@ class NativeCall(NamedTuple):
     config: str
     """An MLIR dictionary."""
     plan: tuple[int, ...]
+    buffers: int = 0
+    """If it must have this many operands between the two, the plan is repeated to fill up."""
 
 
 class Kernels(Protocol):
-    """A platform's native kernels, as the passes see them."""
+    """A platform's native kernels for one format of rows, as the passes see them."""
 
     platform: str
-    batch: int
-    """The most reads that one call can take."""
+    rows: log.RowFormat
+    most_reads: int
+    """In one call."""
+    cache_bytes: int
+    """How much can wait to be read, and still be read from the cache."""
 
-    def append(self, reads: Sequence[Read], capacity: int) -> NativeCall:
+    def append(self, batch: Batch, capacity: int) -> NativeCall:
         """Operands: the plan, a buffer for each read that has one, the log."""
 
     def measure(self, read: Read) -> NativeCall | None:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from hlosum.errors import InputError, LimitError
+from hlosum.errors import InputError, LimitError, later_version
 from hlosum.formats import limits, protos
 from hlosum.formats.sites import NONE, Capture, Kind, Origin, Site, SiteTable
 from hlosum.formats.stored_sites import StoredOrigins, StoredSites
 
-VERSION = 1
+VERSION = 2
 
 _PB = protos.messages(
     "hlosum.sites",
@@ -80,11 +80,10 @@ def decode(data: bytes) -> SiteTable:
         if not inflater.eof:
             raise InputError("the site table is cut short")
         message = _PB.SiteTable.FromString(raw)
-        if message.version != VERSION:
-            raise InputError(
-                f"the site table has format version {message.version}, and this hlosum reads "
-                f"version {VERSION}: upgrade hlosum"
-            )
+        if message.version > VERSION:
+            raise later_version("the site table", message.version, VERSION)
+        if not message.version:
+            raise ValueError("it has no version")
         return _from_message(message)
     except InputError:
         raise
@@ -137,7 +136,7 @@ def _from_message(message: Any) -> SiteTable:
         ),
         **{name: getattr(message, name) for name in _SCALARS},
     )
-    sites.check(measured=table.measured)
+    sites.check(table.rows, measured=table.measured)
     if not all(NONE <= result < len(sites) for result in table.results):
         raise ValueError("a result is not a site")
     return table

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from hlosum.formats import log
 
 NONE = -1
-ALGORITHM = "hlosum-1"
 ARGUMENT = "argument"
 FILTERED = "left out by a filter"
 RECOMPUTED = "XLA computes this again to save memory: its first result is recorded"
@@ -138,7 +137,7 @@ class SiteTable:
     """At kernel level, the fingerprint of the scheduled kernels before instrumentation."""
     options: str = "{}"
     """`Options.to_json()`."""
-    algorithm: str = ALGORITHM
+    algorithm: str = log.CURRENT.algorithm
     """Checksums of different algorithms cannot be compared."""
     captures: tuple[Capture, ...] = ()
     capture_rows: int = 0
@@ -147,7 +146,13 @@ class SiteTable:
     @property
     def measured(self) -> bool:
         """False for another tool's records, which have a checksum and nothing else."""
-        return self.algorithm == ALGORITHM
+        return self.algorithm == self.rows.algorithm
+
+    @cached_property
+    def rows(self) -> log.RowFormat:
+        """Another tool's checksums are kept in rows of version 1."""
+        known = (each for each in log.FORMATS.values() if each.algorithm == self.algorithm)
+        return next(known, log.VERSION_1)
 
     @property
     def log_rows(self) -> int:

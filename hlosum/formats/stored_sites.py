@@ -92,7 +92,7 @@ class StoredSites(Sites):
         users = np.repeat(np.arange(len(self)), self._columns["operands"])
         return self._edges.astype(np.int64), users
 
-    def check(self, *, measured: bool) -> None:
+    def check(self, rows: log.RowFormat, *, measured: bool) -> None:
         """Refuse references that would send a reader in circles or off the table."""
         columns, number = self._columns, np.arange(len(self))
         for name in columns.keys() & self._pools.keys():
@@ -107,7 +107,7 @@ class StoredSites(Sites):
         wrong = (loop < NONE) | (loop >= number) | (follows < NONE) | (follows >= number)
         wrong |= (loop != NONE) & (kind.take(loop, mode="clip") != Kind.ENTER)
         wrong |= (loop == NONE) & np.isin(kind, [Kind.NEXT, Kind.CARRY])
-        wrong |= self._each("known", lambda row: len(row) not in (0, 4 * log.WORDS)) > 0
+        wrong |= self._each("known", lambda row: len(row) not in (0, 4 * rows.words)) > 0
         unknown = self._each("dtype", lambda name: name not in dtypes.BY_NAME) > 0
         wrong |= unknown & (self._each("dtype", bool) + measured * self.column("has_records") > 0)
         operands, users = self.edges()

@@ -96,7 +96,7 @@ class Columns:
     def sketch(self) -> NDArray[np.float32]:
         """`BUCKETS` signed sums of the finite elements. The distance between two sketches
         estimates the distance between the values, and the length of one the value's norm."""
-        return self._gather(lambda rows: rows[:, log.SKETCH :]).view(np.float32)
+        return self._gather(self.table.rows.sketch.of)
 
     def extreme(self, word: int, result: Any) -> NDArray[Any]:
         """The minimum or the maximum, as `result`: float64, or `object` for exact numbers."""
@@ -157,8 +157,9 @@ def decode(table: SiteTable, rows: log.Words) -> Columns:
         row[extra[is_known]] = follower[is_known] - len(known)
         order = np.argsort(stretch * len(kind) + site, kind="stable")
         site, frame, row = site[order], frame[order], row[order]
-    known_rows = np.frombuffer(b"".join(k or bytes(4 * log.WORDS) for k in known), np.uint32)
-    columns = Columns(table, frames, site, frame, rows, known_rows.reshape(-1, log.WORDS), row)
+    words = table.rows.words
+    known_rows = np.frombuffer(b"".join(k or bytes(4 * words) for k in known), np.uint32)
+    columns = Columns(table, frames, site, frame, rows, known_rows.reshape(-1, words), row)
     return columns.take(~marks[site])
 
 

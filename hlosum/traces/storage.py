@@ -18,14 +18,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from hlosum.errors import InputError
+from hlosum.errors import InputError, later_version
 from hlosum.formats import log, protos, site_codec
 from hlosum.formats.files import StrPath, atomic_write, seekable, size_of
 from hlosum.formats.sites import SiteTable
 from hlosum.traces.part import Part, Span
 
 MAGIC = b"\x89HSUM\r\n\x1a"
-VERSION = 1
+VERSION = 2
 SUFFIX = ".hsum"
 
 _LENGTHS = struct.Struct("<IQII")  # the message's and the payload's size, then their CRC-32s
@@ -135,10 +135,7 @@ def _read_file(path: Path, *, lazy: bool) -> tuple[list[Part], dict[str, str], b
         frames = _frames(file, path)
         header = next(frames, (_PB.Frame(),))[0].header
         if header.version > VERSION:
-            raise InputError(
-                f"{path} has format version {header.version}, and this hlosum reads up to "
-                f"{VERSION}: upgrade hlosum"
-            )
+            raise later_version(path, header.version, VERSION)
         if not header.version:
             raise _damaged(path, "it has no header")
         provenance = {entry.key: entry.value for entry in header.provenance}
@@ -200,9 +197,9 @@ def _read_log(
     data = np.zeros(size, np.uint8)
     file.seek(offset)
     file.readinto(data)
-    if zlib.crc32(data.data) != crc or size % (4 * log.WORDS) or not size:
+    if zlib.crc32(data.data) != crc or size % (4 * table.rows.words) or not size:
         raise _damaged(path, f"the log at byte {offset} fails its CRC")
-    words = data.view("<u4").reshape(-1, log.WORDS)
+    words = data.view("<u4").reshape(-1, table.rows.words)
     if len(words) < log.HEAD + min(int(words[0, log.CURSOR]), table.capacity):
         raise _damaged(path, f"the log at byte {offset} lacks rows")
     return words

@@ -35,7 +35,7 @@ class Log(NamedTuple):
 
 
 def _words(site: NDArray[np.int64], checksum: NDArray[np.uint32], appended: int) -> log.Words:
-    words = np.zeros((log.HEAD + len(site), log.WORDS), np.uint32)
+    words = np.zeros((log.HEAD + len(site), log.VERSION_1.words), np.uint32)
     words[log.HEAD :, log.TAG], words[log.HEAD :, log.CHECKSUM] = site + 1, checksum
     words[0, log.CURSOR] = appended
     return words

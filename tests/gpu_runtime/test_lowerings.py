@@ -109,8 +109,10 @@ def test_positions_past_two_to_the_32_count():
 
 
 def test_a_kernel_that_fails_its_known_answer_hands_out_nothing(monkeypatch):
-    case = known_answer.case
+    cases = known_answer.cases
     monkeypatch.setattr(known_answer, "_passed", set())
-    monkeypatch.setattr(known_answer, "case", lambda *a: (*case(*a)[:2], case(*a)[2] + 1))
+    monkeypatch.setattr(
+        known_answer, "cases", lambda *a: [x._replace(row=x.row + 1) for x in cases(*a)]
+    )
     with pytest.raises(hlosum.DeviceError, match="wrong known answer"):
         hlosum.trace(jnp.tanh)(np.ones(3, np.float32))
