@@ -14,11 +14,11 @@ import jax
 from benchmarks import timing
 from benchmarks.kernels import NAMES
 from benchmarks.steps import LEVELS, chosen
-from hlosum.api import costs
 from hlosum.formats import dtypes
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Variant
 from hlosum.gpu_runtime import cuda, cuda_kernel
+from hlosum.running import costs
 
 
 def ptxas() -> Path | str | None:

@@ -19,12 +19,12 @@ from jax.extend.mlir import ir
 from rich.progress import track
 
 import hlosum
-from hlosum.api.modules import Runner
-from hlosum.dialects import builder
-from hlosum.dialects import module as mlir
-from hlosum.dialects.read import read
+from hlosum.dialects.loading.read import read
+from hlosum.dialects.mlir import builder
+from hlosum.dialects.mlir import module as mlir
 from hlosum.formats import dtypes
 from hlosum.formats.options import Options
+from hlosum.running.modules import Runner
 
 
 def value_of(constant: ir.Operation) -> Any:

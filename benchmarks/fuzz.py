@@ -37,9 +37,9 @@ from jax import lax
 
 import hlosum
 from hlosum.analysis import determinism
-from hlosum.analysis.nan import nan_origin
-from hlosum.dialects import write
-from hlosum.dialects.read import read
+from hlosum.analysis.nan.search import nan_origin
+from hlosum.dialects.loading import write
+from hlosum.dialects.loading.read import read
 from hlosum.exports import terminal
 from hlosum.formats import array_files
 from hlosum.traces import storage

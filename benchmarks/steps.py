@@ -13,10 +13,10 @@ import jax
 import hlosum
 from benchmarks import peers, timing
 from benchmarks.workloads import WORKLOADS
-from hlosum.api.costs import peak_bytes
-from hlosum.api.program import Program as Instrumented
 from hlosum.dialects import compat
 from hlosum.formats.options import Options
+from hlosum.running.costs import peak_bytes
+from hlosum.running.program import Program as Instrumented
 from samples.common import Program
 
 LEVELS = ("kernel", "op")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hlosum.dialects import module as mlir
+from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import HlosumError
 
 SUPPORTED = ((0, 11, 2), (0, 13))

@@ -10,8 +10,10 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters import mlir as jax_mlir
 
-from hlosum.dialects import builder, compat, contract, entry
-from hlosum.dialects import module as mlir
+from hlosum.dialects import compat
+from hlosum.dialects.loading import entry
+from hlosum.dialects.mlir import builder, contract
+from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import DeviceError
 from hlosum.formats import log, plan, reference
 from hlosum.formats.log import RowFormat

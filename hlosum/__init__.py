@@ -4,40 +4,40 @@ Names are imported on first use, so that reading and comparing traces never load
 """
 
 __lazy_modules__ = [
-    "hlosum.analysis.diff",
+    "hlosum.analysis.diff.traces",
     "hlosum.analysis.replicas",
     "hlosum.analysis.report",
-    "hlosum.api.bundles",
-    "hlosum.api.comparison",
-    "hlosum.api.functions",
-    "hlosum.api.modules",
-    "hlosum.api.recording",
-    "hlosum.api.subjects",
-    "hlosum.api.verdicts",
     "hlosum.errors",
     "hlosum.exports.export",
     "hlosum.formats.options",
     "hlosum.formats.reference",
+    "hlosum.recording.recorder",
+    "hlosum.running.functions",
+    "hlosum.running.modules",
+    "hlosum.running.subjects",
     "hlosum.traces.record",
     "hlosum.traces.trace",
+    "hlosum.verdicts.bundles",
+    "hlosum.verdicts.comparison",
+    "hlosum.verdicts.driver",
 ]
 
-from hlosum.analysis.diff import diff
+from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.replicas import check_replicas
 from hlosum.analysis.report import Cause, Report
-from hlosum.api.bundles import capture, replay
-from hlosum.api.comparison import compare
-from hlosum.api.functions import trace
-from hlosum.api.modules import decode, instrument, run
-from hlosum.api.recording import record
-from hlosum.api.subjects import Side
-from hlosum.api.verdicts import check_determinism, find_nan
 from hlosum.errors import CompileError, DeviceError, HlosumError, InputError, LimitError
 from hlosum.exports.export import export
 from hlosum.formats.options import Fault
 from hlosum.formats.reference import checksum
+from hlosum.recording.recorder import record
+from hlosum.running.functions import trace
+from hlosum.running.modules import decode, instrument, run
+from hlosum.running.subjects import Side
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace, load
+from hlosum.verdicts.bundles import capture, replay
+from hlosum.verdicts.comparison import compare
+from hlosum.verdicts.driver import check_determinism, find_nan
 from hlosum.version import __version__ as __version__
 
 __all__ = [

@@ -8,8 +8,8 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from hlosum.dialects import builder
-from hlosum.dialects.builder import Tensor
+from hlosum.dialects.mlir import builder
+from hlosum.dialects.mlir.builder import Tensor
 from hlosum.formats import dtypes, plan
 from hlosum.formats.dtypes import DType
 

@@ -15,8 +15,8 @@ import iree.runtime
 import numpy as np
 
 import hlosum
-from hlosum.api.modules import bind
-from hlosum.dialects.read import Source, read
+from hlosum.dialects.loading.read import Source, read
+from hlosum.running.modules import bind
 
 
 def run_under_iree(module: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -62,7 +62,7 @@ def on_the_chosen_platform(request, monkeypatch):
     if request.config.option.platform == "cpu":
         yield
         return
-    from hlosum.api.program import Program
+    from hlosum.running.program import Program
 
     used, execute = set(), Program.execute
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.analysis.pairs import EXACT, Mask, Tolerance
+from hlosum.analysis.diff.pairs import EXACT, Mask, Tolerance
 from hlosum.formats import dtypes, mixer, reference
 
 Array = NDArray[Any]

@@ -9,8 +9,8 @@ from itertools import takewhile
 
 from hlosum import progress
 from hlosum.analysis import executions, ops, wording
-from hlosum.analysis.blame import best_line
-from hlosum.analysis.diff import CAUSES, diff
+from hlosum.analysis.diff.blame import best_line
+from hlosum.analysis.diff.traces import CAUSES, diff
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.replicas import check_replicas
 from hlosum.analysis.report import Cause, Report

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
+from typing import NamedTuple
 
 from hlosum.analysis import wording
 from hlosum.errors import InputError
@@ -44,14 +45,28 @@ def executions(trace: Trace) -> list[Execution]:
     return [list(parts) for _, parts in groupby(trace.parts, lambda part: (part.call, part.step))]
 
 
-def paired(a: list[Execution], b: list[Execution]) -> list[tuple[Execution, Execution]]:
+class Pairing(NamedTuple):
+    pairs: list[tuple[Execution, Execution]]
+    """In the order of `a`."""
+    alone: tuple[list[Execution], list[Execution]]
+    """Each side's executions that should have had a partner. They forbid an all-clear."""
+    excused: tuple[list[Execution], list[Execution]]
+    """Those that the other side was told to leave out, or that came before it resumed."""
+
+
+def paired(a: Trace, b: Trace) -> Pairing:
     """By function and step; or in order, if the traces have no function's name in common."""
-    names = [{each[0].table.name for each in side} for side in (a, b)]
-    if len(a) == len(b) == 1:
-        return [(a[0], b[0])]
-    named = bool(names[0] & names[1])
-    ours, theirs = _keyed(a, named), _keyed(b, named)
-    return [(each, theirs[key]) for key, each in ours.items() if key in theirs]
+    sides = executions(a), executions(b)
+    if len(sides[0]) == len(sides[1]) == 1:
+        return Pairing([(sides[0][0], sides[1][0])], ([], []), ([], []))
+    named = bool(set.intersection(*({each[0].table.name for each in side} for side in sides)))
+    ours, theirs = (_keyed(side, named) for side in sides)
+    alone = (
+        [each for key, each in ours.items() if key not in theirs],
+        [each for key, each in theirs.items() if key not in ours],
+    )
+    pairs = [(each, theirs[key]) for key, each in ours.items() if key in theirs]
+    return Pairing(pairs, alone, ([], []))
 
 
 def _keyed(side: list[Execution], named: bool) -> dict[tuple[str, int, int], Execution]:

@@ -13,12 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from hlosum import progress
-from hlosum.analysis import executions, ops, roots, wording
-from hlosum.analysis.blame import Blame
-from hlosum.analysis.diff import CAUSES
+from hlosum.analysis import executions, ops, wording
+from hlosum.analysis.diff import roots
+from hlosum.analysis.diff.blame import Blame
+from hlosum.analysis.diff.pairs import Alignment, Mask, Pairs
+from hlosum.analysis.diff.traces import CAUSES
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.flow import Flow
-from hlosum.analysis.pairs import Alignment, Mask, Pairs
 from hlosum.analysis.report import Cause, Coverage, Report
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import NONE, Kind, Site, SiteTable

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hlosum.analysis import wording
-from hlosum.analysis.pairs import Pairs
+from hlosum.analysis.diff.pairs import Pairs
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Origin

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 __lazy_modules__ = [
     "hlosum.dialects",
+    "hlosum.dialects.loading",
+    "hlosum.dialects.mlir",
     "hlosum.formats",
     "hlosum.formats.options",
     "jax.extend.mlir",
@@ -17,7 +19,9 @@ from typing import Annotated, Any
 import typer
 from jax.extend.mlir import ir
 
-from hlosum.dialects import compat, module, read
+from hlosum.dialects import compat
+from hlosum.dialects.loading import read
+from hlosum.dialects.mlir import module
 from hlosum.errors import InputError
 from hlosum.formats import limits
 from hlosum.formats.options import Fault

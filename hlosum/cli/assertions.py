@@ -15,10 +15,10 @@ import pytest
 import hlosum
 from hlosum.analysis import executions
 from hlosum.analysis.report import Report
-from hlosum.api.subjects import Call
 from hlosum.errors import InputError
 from hlosum.formats.options import Options
 from hlosum.formats.sites import Origin, SiteTable
+from hlosum.running.subjects import Call
 from hlosum.traces.trace import Trace
 
 _NAME_LENGTH = 80

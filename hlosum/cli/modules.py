@@ -1,12 +1,12 @@
 """The commands that take a module: rewrite, run, compile and decode."""
 
 __lazy_modules__ = [
-    "hlosum.api",
     "hlosum.dialects",
-    "hlosum.dialects.write",
+    "hlosum.dialects.loading.write",
     "hlosum.exports",
     "hlosum.formats",
     "hlosum.formats.options",
+    "hlosum.running",
 ]
 
 import sys
@@ -15,15 +15,15 @@ from typing import Annotated
 import typer
 
 import hlosum
-from hlosum.api import costs
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.dialects import compat
-from hlosum.dialects.write import write
+from hlosum.dialects.loading.write import write
 from hlosum.errors import InputError
 from hlosum.exports import terminal
 from hlosum.formats import array_files
 from hlosum.formats.options import Options
+from hlosum.running import costs
 
 app = typer.Typer()
 

@@ -1,9 +1,9 @@
 """`hlosum record`: become the user's command, with a recording waiting in each of its Pythons."""
 
 __lazy_modules__ = [
-    "hlosum.api.recording",
     "hlosum.formats.options",
-    "hlosum.formats.selection",
+    "hlosum.recording.recorder",
+    "hlosum.recording.selection",
     "hlosum.traces",
 ]
 
@@ -16,12 +16,12 @@ from typing import Annotated
 
 import typer
 
-from hlosum.api.recording import recording
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
 from hlosum.formats.options import Options
-from hlosum.formats.selection import Selection
+from hlosum.recording.recorder import recording
+from hlosum.recording.selection import Selection
 from hlosum.traces import storage
 
 _SETTINGS = "HLOSUM_RECORD"

@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "hlosum.analysis",
     "hlosum.analysis.executions",
-    "hlosum.analysis.nan",
+    "hlosum.analysis.nan.search",
     "hlosum.analysis.report",
 ]
 
@@ -14,7 +14,7 @@ import typer
 import hlosum
 from hlosum.analysis import determinism
 from hlosum.analysis.executions import is_trace
-from hlosum.analysis.nan import nan_origin
+from hlosum.analysis.nan.search import nan_origin
 from hlosum.analysis.report import Report
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.analysis.diff import diff
+from hlosum.analysis.diff.pairs import BITS, Pairs
+from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.executions import as_trace
 from hlosum.analysis.flow import Flow
-from hlosum.analysis.nan import nan_origin
-from hlosum.analysis.pairs import BITS, Pairs
+from hlosum.analysis.nan.search import nan_origin
 from hlosum.analysis.report import Report
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath

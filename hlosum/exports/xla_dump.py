@@ -22,9 +22,9 @@ from hlosum.exports.edges import edges_of
 from hlosum.exports.view import View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import ARGUMENT, Kind, SiteTable
-from hlosum.traces import xla_schema as schema
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
+from hlosum.traces.xla import schema as schema
 
 
 def write_text(view: View, path: StrPath) -> None:

@@ -66,7 +66,8 @@ def measure(array: ArrayLike, start: int = 0, rows: log.RowFormat = log.CURRENT)
     with np.errstate(all="ignore"):
         for position, classes in _runs(values, dtype, start):
             flags = classes.nan, classes.inf, classes.zero
-            log.COUNTS.of(row)[:] += np.array([np.count_nonzero(x) for x in flags], np.uint64)
+            counts = [0 if x is None else int(np.count_nonzero(x)) for x in flags]
+            log.COUNTS.of(row)[:] += np.array(counts, np.uint64)
             keys = np.array([x.max() for x in mixer.range_keys(NUMPY, dtype, classes)], np.uint64)
             log.KEYS.of(row)[:] = np.maximum(log.KEYS.of(row), keys)
             sketch += add(row, dtype, position, classes)
@@ -113,7 +114,7 @@ def _add(row: log.Words, dtype: DType, position: int, classes: Classes) -> NDArr
         parts[special] = 0
     log.SUM_OF_SQUARES.of(row)[:] += parts @ parts
     if classes.special is not None:
-        at = np.flatnonzero(mixer.left_out(dtype, codes, special))
+        at = np.flatnonzero(np.asarray(mixer.left_out(dtype, codes, special)))
         terms = mixer.aside(NUMPY, dtype, codes[at], (start + at).astype(np.uint32))
         log.SET_ASIDE.of(row)[:] += terms.sum(dtype=np.uint32)
         parts[at] = 0

@@ -39,6 +39,8 @@ class Part:
     process: int = 0
     device_name: str = ""
     spans: list[Span] = field(default_factory=list)
+    plain: log.Words | None = None
+    """A row for each of `table.results` as the unobserved program gave it, if that was run."""
 
     @cached_property
     def words(self) -> log.Words:

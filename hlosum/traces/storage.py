@@ -37,7 +37,8 @@ _PB = protos.messages(
         "Header": "uint32 version = 1; repeated Entry provenance = 2; bool recording = 3",
         "Span": "string name = 1; int64 start_ns = 2; int64 duration_ns = 3",
         "Part": "uint32 table = 1; uint32 device = 2; uint64 step = 3; uint64 call = 4;"
-        "uint32 process = 5; string device_name = 6; repeated Span spans = 7",
+        "uint32 process = 5; string device_name = 6; repeated Span spans = 7;"
+        "repeated bytes plain = 8",
         "End": "bool finished = 1",
         "Frame": "Header header = 1; bytes table = 2; Part part = 3; End end = 4",
     },
@@ -66,6 +67,7 @@ class Writer:
         message = _PB.Part(
             table=self._tables[part.table],
             spans=[span._asdict() for span in part.spans],
+            plain=[] if part.plain is None else [part.plain.tobytes()],
             **{name: getattr(part, name) for name in _PART_FIELDS},
         )
         self._frame(np.ascontiguousarray(words, "<u4").data.cast("B"), part=message)
@@ -157,7 +159,8 @@ def _read_file(path: Path, *, lazy: bool) -> tuple[list[Part], dict[str, str], b
                     raise _damaged(path, "a step's number makes no sense")
                 spans = [Span(s.name, s.start_ns, s.duration_ns) for s in frame.part.spans]
                 identity = {name: getattr(frame.part, name) for name in _PART_FIELDS}
-                parts.append(Part(table, source, spans=spans, **identity))
+                plain = _plain(frame.part.plain, path, table)
+                parts.append(Part(table, source, spans=spans, plain=plain, **identity))
             else:
                 raise _damaged(path, "a frame makes no sense")
     if not header.recording:
@@ -184,6 +187,14 @@ def _frames(file: BinaryIO, path: Path) -> Iterator[tuple[Any, int, int, int]]:
             raise _damaged(path, str(error)) from None
         file.seek(offset + payload_size)
         yield frame, offset, payload_size, payload_crc
+
+
+def _plain(stored: Sequence[bytes], path: Path, table: SiteTable) -> log.Words | None:
+    if not stored:
+        return None
+    if len(stored[0]) != 4 * len(table.results) * table.rows.words:
+        raise _damaged(path, "its plain results do not fit its program")
+    return np.frombuffer(stored[0], "<u4").reshape(-1, table.rows.words)
 
 
 def _read_log_later(path: Path, table: SiteTable, *payload: int) -> log.Words:

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import HANDED_ON, Kind, SiteTable
-from hlosum.traces import rows, storage, xla_log
+from hlosum.traces import rows, storage
+from hlosum.traces.missed import Missed
 from hlosum.traces.part import Part
 from hlosum.traces.record import Records
+from hlosum.traces.xla import logs as xla_log
 
 
 class Skipped(NamedTuple):
@@ -32,8 +34,14 @@ class Trace:
     """What one run logged. Nothing is fetched from the device or decoded until it is asked for."""
 
     def __init__(
-        self, parts: Sequence[Part], provenance: Mapping[str, str], *, finished: bool = True
+        self,
+        parts: Sequence[Part],
+        provenance: Mapping[str, str],
+        *,
+        finished: bool = True,
+        missed: Sequence[Missed] = (),
     ) -> None:
+        self.missed = missed
         self.parts = parts
         """In order of execution, then of device."""
         self.provenance = provenance

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import hlosum
-from hlosum.dialects import write
-from hlosum.dialects.read import read
+from hlosum.dialects.loading import write
+from hlosum.dialects.loading.read import read
 from hlosum.formats import limits
 from tests.conftest import ROOT
 

@@ -7,8 +7,8 @@ import pytest
 from jax import export, lax
 
 import hlosum
-from hlosum.dialects import write
-from hlosum.dialects.read import read
+from hlosum.dialects.loading import write
+from hlosum.dialects.loading.read import read
 
 pytestmark = pytest.mark.core
 X = np.arange(12, dtype=np.float32).reshape(3, 4)

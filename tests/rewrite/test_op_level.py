@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hlosum
-from hlosum.dialects import contract
-from hlosum.dialects.read import read
+from hlosum.dialects.loading.read import read
+from hlosum.dialects.mlir import contract
 from hlosum.rewrite import survey
 
 pytestmark = pytest.mark.core

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 import hlosum
 from hlosum.exports.export import export
-from hlosum.traces import xla_schema as schema
+from hlosum.traces.xla import schema as schema
 from tests.exports import programs
 
 TOO_WIDE = b"entries {\n  checksum: 4294967296\n}\n"

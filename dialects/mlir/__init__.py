@@ -1,0 +1,1 @@
+"""Working on MLIR modules, and the `hlosum.*` contract in them."""

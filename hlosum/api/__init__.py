@@ -1,1 +1,0 @@
-"""What users call from Python. Everything goes through `program.Program`."""

@@ -1,0 +1,1 @@
+"""Recording the jitted calls of a program that was not edited."""

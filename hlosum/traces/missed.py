@@ -1,0 +1,23 @@
+"""The calls of a recorded job that ran, and left no records."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Why(StrEnum):
+    RAISED = "raised"
+    UNOBSERVABLE = "ran unobserved"
+
+
+class Missed(NamedTuple):
+    """A call that the recording was asked for and lacks. It forbids an all-clear."""
+
+    function: str
+    step: int
+    call: int
+    """Its position in the whole run, as in `Part.call`."""
+    why: Why
+    detail: str = ""
+    """The error's text, for people to read."""

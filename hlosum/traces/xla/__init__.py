@@ -1,0 +1,1 @@
+"""The checksum logs that XLA itself writes, read as traces."""

@@ -1,0 +1,1 @@
+"""Verdicts on live programs. `driver` has the steps that they all take."""

@@ -1,0 +1,191 @@
+"""Capturing a run as a bundle, and replaying a bundle or a reproducer. See docs/bundles.md."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hlosum.analysis import arrays
+from hlosum.analysis.diff.pairs import Tolerance
+from hlosum.analysis.report import Report
+from hlosum.dialects import compat
+from hlosum.dialects.loading import checks
+from hlosum.dialects.loading.read import read
+from hlosum.dialects.loading.write import serialise
+from hlosum.dialects.mlir import module as mlir
+from hlosum.errors import InputError, LimitError, later_version, one_line
+from hlosum.formats import array_files, limits
+from hlosum.formats.files import StrPath, atomic_write
+from hlosum.formats.options import Options
+from hlosum.running.subjects import Call, Subject
+from hlosum.traces.trace import Trace, load
+from hlosum.verdicts import comparison, reproducers
+from hlosum.verdicts import driver as verdicts
+
+FORMAT, VERSION = "hlosum-bundle", 2
+_MANIFEST, _MODULE, _TRACE = "manifest.json", "module.vhlo", "expected.hsum"
+_MANIFEST_BYTES = 2**20
+_OLDEST_STABLEHLO = "1.20.0"  # what the oldest supported jax reads
+_TEXT_OPTIONS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_cpu_max_isa")
+
+
+def capture(function: Any, /, *args: Any, to: StrPath, **keywords: Any) -> Trace:
+    """Write a bundle: the module, its inputs, the options, and the trace that they give here.
+
+    It takes a JAX function and its arguments, or a module and its inputs. Returns that trace.
+    """
+    call = Call(function, args, keywords)
+    subject = call.subject()
+    module, inputs = subject.module()
+    checks.runnable(module)
+    try:
+        artifact = compat.serialize_artifact(mlir.clone(module), _OLDEST_STABLEHLO)
+    except (jax.errors.JaxRuntimeError, ValueError):  # it has an op that came later
+        artifact = serialise(module, "vhlo")
+    options = _harmless(subject.compiler_options)
+    # The trace is of the module as it will be read back, so that its sites are the same.
+    stored = _subject(read(artifact), inputs, options, subject.platform)
+    trace = stored.observed(Options(**call.options))()[1]
+    manifest = {"format": FORMAT, "version": VERSION, "inputs": len(inputs)}
+    with tempfile.TemporaryDirectory() as scratch, atomic_write(to) as file:
+        trace.save(Path(scratch, _TRACE))
+        with zipfile.ZipFile(file, "w") as bundle:
+            bundle.writestr(_MANIFEST, json.dumps(manifest | {"compiler_options": options}))
+            bundle.writestr(_MODULE, artifact)
+            bundle.write(Path(scratch, _TRACE), _TRACE)
+            for i, array in enumerate(inputs):
+                array_files.write_member(bundle, f"inputs/{i}.npy", array)
+    return trace
+
+
+def replay(
+    bundle: StrPath,
+    *,
+    platform: str | None = None,
+    compiler_options: dict[str, Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Run a bundle here, and compare with its trace; or run the folder of a reproducer."""
+    tolerance = Tolerance(rtol or 0.0, atol or 0.0)
+    if os.path.isdir(bundle):
+        return _reproduce(Path(bundle), platform, compiler_options or {}, tolerance)
+    with _explained(bundle, "bundle"), zipfile.ZipFile(bundle) as archive:
+        members = _Members(archive, os.path.getsize(bundle))
+        manifest = _manifest(members.read(_MANIFEST, _MANIFEST_BYTES), VERSION)
+        if manifest["format"] != FORMAT:
+            raise ValueError("its manifest is another program's")
+        options = _harmless(manifest["compiler_options"]) | (compiler_options or {})
+        artifact = members.read(_MODULE, limits.FILE_BYTES)
+        listed = [archive.getinfo(f"inputs/{i}.npy") for i in range(manifest["inputs"])]
+        inputs = array_files.read_members(archive, listed)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, _TRACE).write_bytes(members.read(_TRACE))
+            expected = load(Path(scratch, _TRACE))
+            for part in expected.parts:  # a recording is read lazily, and the file is about to go
+                part.source = partial(np.asarray, part.words)
+    subject = _subject(read(artifact), inputs, options, platform)
+    report = comparison.against_trace(subject, expected, tolerance)
+    report.notes.append("Trace a is this run's, and b the bundle's.")
+    return report
+
+
+def _subject(module: Any, inputs: Any, options: dict[str, Any], platform: str | None) -> Subject:
+    compat.request_cpu_devices(mlir.partitions(module))
+    keywords = {"inputs": inputs, "compiler_options": options, "platform": platform}
+    return Call(module, (), keywords).subject()
+
+
+def _harmless(options: dict[str, Any]) -> dict[str, Any]:
+    """An option whose value is text can name a file for XLA to write, so few of those travel."""
+    for name, value in options.items():
+        if "dump" in name or not (isinstance(value, bool | int | float) or name in _TEXT_OPTIONS):
+            raise InputError(f"a bundle cannot hold the option {name!r}: give it to replay instead")
+    return dict(options)
+
+
+def _manifest(data: bytes, version: int) -> dict[str, Any]:
+    manifest = json.loads(data)
+    if manifest["version"] > version:
+        raise later_version("it", manifest["version"], version)
+    return dict(manifest)
+
+
+@contextmanager
+def _explained(path: StrPath, what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{os.fspath(path)}: {error}") from None
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (
+        zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError,
+        AttributeError, RuntimeError,
+    ) as error:  # fmt: skip
+        raise InputError(
+            f"{os.fspath(path)} is not an hlosum {what}, or is damaged ({one_line(error, 120)}): "
+            "copy or make it again"
+        ) from None
+
+
+class _Members:
+    """Members are read by name into memory. No name in the archive ever becomes a path."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive = archive
+        if sum(each.file_size for each in archive.infolist()) > size + limits.FILE_BYTES:
+            raise LimitError(f"it grows by over {limits.FILE_BYTES} bytes when decompressed")
+
+    def read(self, name: str, limit: float = math.inf) -> bytes:
+        if self._archive.getinfo(name).file_size > limit:
+            raise LimitError(f"its {name} is over the limit of {limit} bytes")
+        with self._archive.open(name) as member:
+            return member.read(self._archive.getinfo(name).file_size + 1)
+
+
+def _reproduce(
+    folder: Path, platform: str | None, extra: dict[str, Any], tolerance: Tolerance
+) -> Report:
+    if not (folder / reproducers.MANIFEST).is_file():
+        raise InputError(f"{folder} has no {reproducers.MANIFEST}: name a bundle or a reproducer")
+    with _explained(folder, "reproducer"):
+        manifest = _manifest((folder / reproducers.MANIFEST).read_bytes(), reproducers.VERSION)
+        symptom = manifest["symptom"]
+        count = {"difference": 2, "non-finite": 1, "varies": 1}[symptom]
+        sides = [
+            (_harmless(side["compiler_options"]) | extra, platform or str(side["platform"]))
+            for side in (manifest["sides"][i] for i in range(count))
+        ]
+    modules = [read(folder / f"{name}.mlir") for name in "ab"[:count]]
+    compat.request_cpu_devices(max(map(mlir.partitions, modules)))
+    subjects = [
+        _subject(module, folder / f"{name}.inputs.npz", *side)
+        for name, module, side in zip("ab", modules, sides, strict=False)
+    ]
+    if symptom == "difference":
+        report = comparison.between(subjects, Options(), tolerance)
+    elif symptom == "varies":
+        report = verdicts.determinism_of(subjects[0], {}, reproducers.RUNS)
+    else:
+        report = verdicts.nan_of(subjects[0], Options())
+    if found := reproducers.shown(symptom, subjects):
+        results, mask = found
+        report.notes.append(f"It shows in {mask.sum():,} of the result's {mask.size:,} elements:")
+        for at, a, b, ulps in islice(arrays.differences(results[0], results[-1], mask), 5):
+            other = f" against {b!r}" * (len(results) > 1) + (f", {ulps:,} ULPs" if ulps else "")
+            report.notes.append(f"  {list(at)}: {a!r}{other}")
+    return report

@@ -1,0 +1,1 @@
+"""The kernel level, which rewrites XLA's scheduled HLO."""

@@ -1,0 +1,1 @@
+"""From `hlosum.*` calls to a platform's own calls, or to plain StableHLO."""
