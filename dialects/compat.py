@@ -145,6 +145,13 @@ def module_inputs(lowering: Lowering, leaves: Sequence[Any]) -> list[Any]:
     return [leaf for i, leaf in enumerate([*lowering.const_args, *leaves]) if i in kept]
 
 
+def with_module(lowering: Lowering, module: ir.Module) -> Lowering:
+    """`lowering` for an edited copy of its module, which has the same signature."""
+    result = copy.copy(lowering)
+    result._hlo, result._executable = module, None
+    return result
+
+
 def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool) -> Lowering:
     """`lowering` for `module`, its own with the log as one more result, and if `taken`, argument.
 
@@ -153,7 +160,7 @@ def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool)
     sharding = sharding_impls.UNSPECIFIED if split else replicated(lowering._device_list)
     shape = mlir.signature(mlir.entry(module)).results[-1].shape
     fields = (core.ShapedArray(tuple(shape), np.dtype(np.uint32)), sharding, None)
-    result, changed = copy.copy(lowering), dict(lowering.compile_args)
+    result, changed = with_module(lowering, module), dict(lowering.compile_args)
     for name, last in zip(
         ("global_out_avals", "out_shardings", "out_layouts"), fields, strict=True
     ):
@@ -171,8 +178,7 @@ def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool)
         changed["all_args_info"] = pxla.AllArgsInfo(
             (*_all_avals(lowering), fields[0]), core.DebugInfo("jit", name_of(lowering), None, None)
         )
-    result._hlo, result._executable, result.compile_args = module, None, changed
-    result.has_log = True
+    result.compile_args, result.has_log = changed, True
     return result
 
 

@@ -218,11 +218,14 @@ class Runner:
             results, trace = program.execute(arguments)
             return self._on_host(results), trace
 
-    def plain(self, compiler_options: Mapping[str, Any] | None = None) -> list[Any]:
-        """The results without any instrumentation."""
+    def plain(
+        self, compiler_options: Mapping[str, Any] | None = None, edited: ir.Module | None = None
+    ) -> list[Any]:
+        """The results without any instrumentation: of the module, or of an edited copy."""
         if contract.is_instrumented(self.module):
             raise InputError("the module is instrumented already: start from the original")
-        call = compat.caller(self.lowering, compile_plain(self.lowering, compiler_options))
+        lowering = compat.with_module(self.lowering, edited) if edited else self.lowering
+        call = compat.caller(lowering, compile_plain(lowering, compiler_options))
         with self._running() as arguments:
             return self._on_host(call(*arguments))
 

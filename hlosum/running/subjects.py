@@ -106,6 +106,10 @@ def device_named(name: Any) -> Any:
 
 class Subject(ABC):
     lowering: compat.Lowering
+    seed: int | None = None
+    """Where the arguments were made from a seed."""
+    raised: str | None = None
+    """The message of a check in the program, such as `equinox.error_if`, that a run failed."""
 
     def __init__(self, side: Side) -> None:
         self.eager, self._given = side.eager, dict(side.compiler_options or {})
@@ -125,6 +129,10 @@ class Subject(ABC):
     @abstractmethod
     def plain(self) -> Arrays | None:
         """The results with nothing observed; None if there is no way to run it so."""
+
+    @abstractmethod
+    def edited(self, module: ir.Module) -> Arrays:
+        """The plain results of an edited copy of its module, which has the same signature."""
 
     @abstractmethod
     def module(self) -> tuple[ir.Module, Arrays]:
@@ -234,6 +242,11 @@ class _Function(Subject):
         except NotImplementedError:  # some primitives have no eager form
             return None
 
+    def edited(self, module: ir.Module) -> Arrays:
+        lowering = compat.with_module(self.lowering, module)
+        call = compat.caller(lowering, compile_plain(lowering, self._given))
+        return on_host(call(*self._leaves()))
+
     def module(self) -> tuple[ir.Module, Arrays]:
         inputs = compat.module_inputs(self.lowering, self._leaves())
         return self.lowering.stablehlo(), on_host(inputs)
@@ -250,11 +263,15 @@ class _Module(Subject):
         devices = [device_named(side.device)] if one else side.device
         self._bound = Runner(read(side.function), inputs, seed, devices)
         self.lowering = self._bound.lowering
+        self.seed = seed if inputs is None and self._bound.inputs else None
         if contract.is_instrumented(self._bound.module):
             raise InputError("the module is instrumented already: start from the original")
 
     def plain(self) -> Arrays | None:
         return None if self.eager else self._bound.plain(self._given)
+
+    def edited(self, module: ir.Module) -> Arrays:
+        return self._bound.plain(self._given, module)
 
     def module(self) -> tuple[ir.Module, Arrays]:
         return self._bound.module, [np.asarray(x) for x in self._bound.inputs]
