@@ -79,6 +79,9 @@ def run(
     reread: given.Reread = False,
     fault: given.FaultSpec = None,
     xla: given.XlaOptions = None,
+    plain: Annotated[
+        bool, typer.Option(help="Also run it unobserved, and keep records of those results.")
+    ] = True,
 ) -> None:
     """Run a module instrumented, and save or print its trace."""
 
@@ -87,7 +90,7 @@ def run(
         given.read_module(module), inputs, seed=given.seed_of(inputs, seed), platform=platform,
         lower=lower, compiler_options=given.compiler_options(xla), level=level, strict=strict,
         include=include, exclude=exclude, sites=sites, capacity=capacity, reread=reread,
-        fault=given.fault_of(fault),
+        fault=given.fault_of(fault), plain=plain,
     )  # fmt: skip
     if outputs:
         array_files.save(outputs, results)
@@ -122,10 +125,13 @@ def decode(
     output: Annotated[
         str | None, option("-o", "--output", metavar="OUT", help="Save the trace, not print it.")
     ] = None,
+    plain: Annotated[
+        str | None, option(metavar="FILE", help="The original module's results on that runtime.")
+    ] = None,
 ) -> None:
     """Make a trace from the log that a rewritten module returned on any runtime."""
-    given.distinct(reads=[module, log], writes=[output])
-    _deliver(hlosum.decode(given.read_module(module), log), output)
+    given.distinct(reads=[module, log, plain], writes=[output])
+    _deliver(hlosum.decode(given.read_module(module), log, plain=plain), output)
 
 
 def _deliver(trace: "hlosum.Trace", output: str | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,11 +22,13 @@ from hlosum.dialects.origins import place_of
 from hlosum.errors import DeviceError, InputError, one_line
 from hlosum.formats import array_files, log
 from hlosum.formats.files import StrPath
-from hlosum.formats.options import Options
+from hlosum.formats.options import Fault, Options, Patterns
 from hlosum.gpu_runtime import platforms
 from hlosum.rewrite.lowering import lower as lowering_pass
 from hlosum.rewrite.op import calls as op_calls
 from hlosum.running import inputs as module_inputs
+from hlosum.running.growth import Growing
+from hlosum.running.plain import with_plain
 from hlosum.running.program import Program, compile_plain
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
@@ -36,15 +38,30 @@ Inputs = Sequence[Any] | StrPath | None
 
 
 def instrument(
-    module: Source, *, lower: str | None = None, inputs: Inputs = None, **options: Any
+    module: Source,
+    *,
+    lower: str | None = None,
+    inputs: Inputs = None,
+    level: str = "op",
+    strict: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    sites: str | None = None,
+    capacity: int | None = None,
+    fault: Fault | None = None,
+    **others: Any,
 ) -> ir.Module:
     """A copy of `module` that logs each op's results, and returns the log as one more result.
 
     It holds `hlosum.*` custom calls, unless `lower` is `"cpu"`, `"cuda"` or `"portable"`. A
     shape-polymorphic module needs `inputs` to take its shapes from. A module that is instrumented
     already is at most lowered.
+
+    >>> "hlosum.checksum" in str(instrument(jax.jit(jax.numpy.tanh).lower(1.0)))
+    True
     """
-    chosen, module = Options(**options), mlir.clone(read(module))
+    chosen = Options(level, strict, include, exclude, sites, capacity, fault=fault, **others)
+    module = mlir.clone(read(module))
     if lower is not None and lower not in contract.LOWERINGS:
         raise InputError(f"unknown lowering {lower!r}: choose from {', '.join(contract.LOWERINGS)}")
     if chosen.level != "op":
@@ -75,12 +92,27 @@ def run(
     platform: str | None = None,
     lower: str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    plain: bool = True,
+    level: str = "op",
+    strict: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    sites: str | None = None,
+    capacity: int | None = None,
+    reread: bool = False,
+    fault: Fault | None = None,
+    **others: Any,
 ) -> tuple[list[Any], Trace]:
     """Run a module instrumented, and return its results as NumPy arrays, and the trace.
 
     `inputs` is a list of arrays or a file of them; without it they come from `seed`.
     `lower="portable"` logs with plain StableHLO in place of the platform's own kernel.
+
+    At `level="op"` the results may round differently from the module's own. So it also runs
+    unobserved, and the trace keeps records of those results, unless `plain` is false.
+
+    >>> run(jax.jit(jax.numpy.negative).lower(1.0), [2.0])[0]
+    [array(-2., dtype=float32)]
     """
     if lower not in (None, "portable", *platforms.NATIVE):
         raise InputError(f"unknown lowering {lower!r}: choose from {', '.join(contract.LOWERINGS)}")
@@ -88,16 +120,23 @@ def run(
         raise InputError(f"platform is a name such as 'cpu' or 'cuda', not {platform!r}")
     if not isinstance(compiler_options, Mapping | None):
         raise InputError(f"compiler_options is a dictionary, not {compiler_options!r}")
-    chosen, platform = (
-        Options(**options),
-        platform or (lower if lower in platforms.NATIVE else None),
-    )
+    if plain not in (False, True):
+        raise InputError(f"plain is True or False, not {plain!r}")
+    chosen = Options(level, strict, include, exclude, sites, capacity, reread, fault, **others)
+    platform = platform or (lower if lower in platforms.NATIVE else None)
     runner = Runner(read(module), inputs, seed, platform)
-    return runner.traced(chosen, compiler_options, portable=lower == "portable")
+    results, trace = runner.traced(chosen, compiler_options, portable=lower == "portable")
+    if plain and level == "op" and not contract.is_instrumented(runner.module):
+        trace = with_plain(trace, runner.plain(compiler_options))
+    return results, trace
 
 
-def decode(module: Source, the_log: Any) -> Trace:
-    """The trace in a log, an array or an .npy file, that the rewritten `module` returned."""
+def decode(module: Source, the_log: Any, *, plain: Inputs = None) -> Trace:
+    """The trace in a log, an array or an .npy file, that the rewritten `module` returned.
+
+    A rewritten module may round differently from the original. So that `diff` can tell whether
+    two runtimes agree, give as `plain` the original's results there: a list of arrays, or a file.
+    """
     module = read(module)
     table = contract.table_of(module)
     mesh = mlir.attribute(module.operation, contract.MESH)
@@ -125,7 +164,10 @@ def decode(module: Source, the_log: Any) -> Trace:
     parts = [Part(table, partial(np.asarray, each), device) for device, each in enumerate(words)]
     for part in parts:
         len(part.columns)  # so that damage is reported here, and not by whoever reads the trace
-    return Trace(parts, {"hlosum": __version__, "platform": "external"})
+    trace = Trace(parts, {"hlosum": __version__, "platform": "external"})
+    if isinstance(plain, str | os.PathLike):
+        plain = array_files.load(plain)
+    return trace if plain is None else with_plain(trace, plain)
 
 
 def bind(
@@ -187,6 +229,7 @@ class Runner:
         self.lowering = compat.lowering_of_module(
             self.module, _name(module), self._avals, self._results, devices
         )
+        self._plain: dict[str, Callable[..., list[Any]]] = {}
         compat.load_lapack()
 
     def program(
@@ -207,25 +250,28 @@ class Runner:
         *,
         portable: bool = False,
     ) -> tuple[list[Any], Trace]:
-        program: Program | None = self.program(options, compiler_options, portable=portable)
-        while program:
-            outputs, trace = self.execute(program)
-            program = program.grown(trace)
-        return outputs, trace
+        program = self.program(options, compiler_options, portable=portable)
+        return Growing(program, on_copies=not mlir.has_effects(self.module)).run(self.execute)
 
     def execute(self, program: Program) -> tuple[list[Any], Trace]:
         with self._running() as arguments:
             results, trace = program.execute(arguments)
             return self._on_host(results), trace
 
-    def plain(
-        self, compiler_options: Mapping[str, Any] | None = None, edited: ir.Module | None = None
-    ) -> list[Any]:
-        """The results without any instrumentation: of the module, or of an edited copy."""
+    def plain(self, compiler_options: Mapping[str, Any] | None = None) -> list[Any]:
+        """The results without any instrumentation."""
         if contract.is_instrumented(self.module):
             raise InputError("the module is instrumented already: start from the original")
-        lowering = compat.with_module(self.lowering, edited) if edited else self.lowering
-        call = compat.caller(lowering, compile_plain(lowering, compiler_options))
+        if (key := repr(compiler_options)) not in self._plain:
+            self._plain[key] = _compiled(self.lowering, compiler_options)
+        return self._results_of(self._plain[key])
+
+    def edited(self, module: ir.Module, compiler_options: Mapping[str, Any] | None) -> list[Any]:
+        """The plain results of an edited copy of the module."""
+        lowering = compat.with_module(self.lowering, module)
+        return self._results_of(_compiled(lowering, compiler_options))
+
+    def _results_of(self, call: Callable[..., list[Any]]) -> list[Any]:
         with self._running() as arguments:
             return self._on_host(call(*arguments))
 
@@ -243,6 +289,12 @@ class Runner:
     def _on_host(self, results: Sequence[Any]) -> list[Any]:
         pairs = zip(results, self._results, strict=True)
         return [np.asarray(result) for result, aval in pairs if aval is not compat.TOKEN]
+
+
+def _compiled(
+    lowering: compat.Lowering, compiler_options: Mapping[str, Any] | None
+) -> Callable[..., list[Any]]:
+    return compat.caller(lowering, compile_plain(lowering, compiler_options))
 
 
 def _name(module: ir.Module) -> str:

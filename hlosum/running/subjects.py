@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +10,11 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 from numpy.typing import NDArray
 
-from hlosum.dialects import compat
+from hlosum.dialects import compat, effects
 from hlosum.dialects.loading.read import read
 from hlosum.dialects.mlir import contract
 from hlosum.dialects.mlir import module as mlir
@@ -25,15 +23,16 @@ from hlosum.formats import dtypes
 from hlosum.formats.options import Options, Point
 from hlosum.formats.sites import SiteTable
 from hlosum.gpu_runtime import platforms
-from hlosum.running.functions import Jitted
+from hlosum.running import checks, state
+from hlosum.running.growth import Growing
+from hlosum.running.jitted import JIT_KEYWORDS, Jitted
 from hlosum.running.modules import Runner
 from hlosum.running.program import Program, compile_plain
 from hlosum.traces.trace import Trace
 
-Arrays = list[NDArray[Any]]
+Arrays = state.Arrays
 
 _CAPTURE_RUNS, _CAPTURE_BYTES = 8, 2**29
-_JIT_KEYWORDS = set(inspect.signature(jax.jit).parameters) - {"fun", "device", "compiler_options"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Call:
         self.options = take(
             {"level", "strict", "include", "exclude", "sites", "capacity", "reread"}
         )
-        self._jit = take(_JIT_KEYWORDS)
+        self._jit = take(JIT_KEYWORDS - {"device"})
         placed = take({"compiler_options", "device", "platform"})
         self._module = {} if callable(function) else take({"inputs", "seed"})
         if "fault" in keywords:
@@ -105,6 +104,9 @@ def device_named(name: Any) -> Any:
 
 
 class Subject(ABC):
+    """Each run starts from the same state, and leaves the caller's alone. Its arrays are the
+    module's results but for tokens, which include the final values of state updated in place."""
+
     lowering: compat.Lowering
     seed: int | None = None
     """Where the arguments were made from a seed."""
@@ -145,17 +147,8 @@ class Subject(ABC):
         """Compiles once, or again for a larger log, and returns what runs it."""
         if self.eager:  # a barrier after each op stands in for running them one by one
             options = replace(options, level="op", strict=True, reread=False)
-        program = Program(self.lowering, options, self._given)
-
-        def run() -> tuple[Arrays, Trace]:
-            nonlocal program
-            while True:
-                outputs, trace = self._execute(program)
-                if (larger := program.grown(trace, must_be_safe=False)) is None:
-                    return outputs, trace
-                program = larger
-
-        return run
+        growing = Growing(Program(self.lowering, options, self._given), on_copies=True)
+        return partial(growing.run, self._execute)
 
     def values(
         self, points: Sequence[Point], table: SiteTable, options: Options
@@ -181,52 +174,50 @@ class Subject(ABC):
         return values
 
 
-def on_host(tree: Any) -> Arrays:
-    def array(leaf: Any) -> NDArray[Any]:
-        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(leaf) if is_key else jnp.asarray(leaf))
-
-    return [array(leaf) for leaf in jax.tree.leaves(tree) if not _is_float0(leaf)]
-
-
-def _is_float0(leaf: Any) -> bool:
-    return bool(getattr(leaf, "dtype", None) == jax.dtypes.float0)
-
-
 class _Function(Subject):
     def __init__(self, side: Side, jit_options: dict[str, Any]) -> None:
         super().__init__(side)
-        self._jitted, self._device = Jitted(side.function, **jit_options), device_named(side.device)
-        self._args, self._kwargs = tuple(side.args or ()), dict(side.kwargs or {})
-        if self._device is not None:
-            self._args, self._kwargs = self._placed()
-        with self._on_device():
-            lowered = self._jitted.jit.lower(*self._args, **self._kwargs)
-        self.lowering = compat.lowering_of(lowered)
+        self._call = tuple(side.args or ()), dict(side.kwargs or {})
+        self._jitted = Jitted(side.function, *self._call, jit_options)
+        self._device, self._failures = device_named(side.device), list[str]()
+        with self._on_device(), effects.checks_as_callbacks():
+            lowering, leaves = self._jitted.instead(self._lower, *self._call)
+        self._impure, self._refs = lowering, effects.updated_refs(lowering, leaves)
+        self._values = state.values_of(lowering, leaves)
+        self.lowering = checks.disarmed(effects.without_refs(lowering), self._failures.append)
+        self._donates = mlir.donates(self.lowering.stablehlo())
 
     def _on_device(self) -> Any:
         return jax.default_device(self._device or jax.config.jax_default_device)
 
-    def _placed(self) -> Any:
+    def _lower(self, /, *args: Any, **kwargs: Any) -> tuple[compat.Lowering, list[Any]]:
+        if self._device is not None:
+            args, kwargs = self._placed(args, kwargs)
+        leaves = jax.tree.leaves(self._jitted.split(args, kwargs)[:2])
+        return self._jitted.lower(args, kwargs)[0], leaves
+
+    def _placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The arguments, with the dynamic ones as JAX's own arrays on the device."""
-        static = {where for where, _, _ in self._jitted.split(self._args, self._kwargs)[2]}
+        static = {where for where, _, _ in self._jitted.split(args, kwargs)[2]}
+
+        def put(leaf: Any) -> Any:
+            if not isinstance(leaf, jax.Ref):
+                return jax.device_put(leaf, self._device)
+            return jax.new_ref(put(leaf[...]))
 
         def place(where: int | str, value: Any) -> Any:
-            put = partial(jax.device_put, device=self._device)
             return value if where in static else jax.tree.map(put, value)
 
-        args = tuple(place(i, value) for i, value in enumerate(self._args))
-        return args, {name: place(name, value) for name, value in self._kwargs.items()}
+        args = tuple(place(i, value) for i, value in enumerate(args))
+        return args, {name: place(name, value) for name, value in kwargs.items()}
 
     def _leaves(self) -> list[Any]:
-        leaves = jax.tree.leaves(self._jitted.split(self._args, self._kwargs)[:2])
-        if self._donates:  # the caller's arrays must outlive the verdict
-            return [jnp.copy(x) if isinstance(x, jax.Array) else x for x in leaves]
-        return leaves
+        return state.copies(self._values) if self._donates else self._values
 
-    @cached_property
-    def _donates(self) -> bool:
-        return mlir.donates(self.lowering.stablehlo())
+    def _finished(self, results: Sequence[Any]) -> Arrays:
+        arrays = state.on_host(results)
+        self.raised = self.raised or next(iter(self._failures), None)
+        return arrays
 
     @cached_property
     def _compiled(self) -> Any:
@@ -234,26 +225,39 @@ class _Function(Subject):
 
     def plain(self) -> Arrays | None:
         if not self.eager:
-            return on_host(self._compiled(*self._leaves()))
-        args, kwargs = self._placed()
+            return self._finished(self._compiled(*self._leaves()))
         try:
-            with jax.disable_jit(), self._on_device():
-                return on_host(self._jitted.function(*args, **kwargs))
+            with jax.disable_jit(), self._on_device(), state.restoring(self._refs):
+                return self._jitted.instead(self._eagerly, *self._call)
         except NotImplementedError:  # some primitives have no eager form
             return None
+        except Exception:
+            # Op by op there is no running past a check. Any other error is the caller's to see.
+            self._finished(self._compiled(*self._leaves()))
+            if self.raised is None:
+                raise
+            return None
+
+    def _eagerly(self, /, *args: Any, **kwargs: Any) -> Arrays:
+        args, kwargs = self._placed(args, kwargs)
+        results = state.on_host(self._jitted.jit(*args, **kwargs))
+        leaves = jax.tree.leaves(self._jitted.split(args, kwargs)[:2])
+        return results + state.on_host([x[...] for x in effects.updated_refs(self._impure, leaves)])
 
     def edited(self, module: ir.Module) -> Arrays:
-        lowering = compat.with_module(self.lowering, module)
+        lowering, known = compat.with_module(self.lowering, module), len(self._failures)
         call = compat.caller(lowering, compile_plain(lowering, self._given))
-        return on_host(call(*self._leaves()))
+        arrays = state.on_host(call(*self._leaves()))
+        del self._failures[known:]  # they are not this program's
+        return arrays
 
     def module(self) -> tuple[ir.Module, Arrays]:
-        inputs = compat.module_inputs(self.lowering, self._leaves())
-        return self.lowering.stablehlo(), on_host(inputs)
+        inputs = compat.module_inputs(self.lowering, self._values)
+        return self.lowering.stablehlo(), state.on_host(inputs)
 
     def _execute(self, program: Program) -> tuple[Arrays, Trace]:
         results, trace = program.execute(self._leaves())
-        return on_host(results), trace
+        return self._finished(results), trace
 
 
 class _Module(Subject):
@@ -271,7 +275,7 @@ class _Module(Subject):
         return None if self.eager else self._bound.plain(self._given)
 
     def edited(self, module: ir.Module) -> Arrays:
-        return self._bound.plain(self._given, module)
+        return self._bound.edited(module, self._given)
 
     def module(self) -> tuple[ir.Module, Arrays]:
         return self._bound.module, [np.asarray(x) for x in self._bound.inputs]

@@ -71,7 +71,7 @@ def test_an_exported_function_may_be_given_its_unused_arguments():
         assert hlosum.run(exported, inputs)[0][0].tolist() == (-X).tolist()
 
 
-@pytest.mark.parametrize("lower", [None, "portable", "cpu"])
+@pytest.mark.parametrize("lower", [None, "portable", pytest.param("cpu", marks=pytest.mark.cpu)])
 @pytest.mark.parametrize("form", write.FORMS)
 def test_a_rewritten_module_can_be_written_in_every_form(form, lower):
     rewritten = hlosum.instrument(function.lower(X), lower=lower)

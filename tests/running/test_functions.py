@@ -269,11 +269,11 @@ def test_the_schedule_tells_two_compilations_apart():
 
 CACHED = """
 import sys, jax, numpy as np, hlosum
-from hlosum.rewrite import kernel_pass
+from hlosum.rewrite.kernel import stamping
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-passes, instrument = [], kernel_pass.instrument
-kernel_pass.instrument = lambda *a: passes.append(1) or instrument(*a)
+passes, instrument = [], stamping.instrument
+stamping.instrument = lambda *a: passes.append(1) or instrument(*a)
 f, x = lambda x: jax.numpy.tanh(x @ x), np.eye(8, dtype="f4")
 for level in sys.argv[2:]:
     out, trace = (jax.jit(f)(x), None) if level == "plain" else hlosum.trace(f, level=level)(x)
