@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import CellType
 from typing import Any
 
 import jax
@@ -80,7 +81,10 @@ def checkify_message(callback: Callback) -> Callable[..., str | None] | None:
 
 def captured(function: Any) -> dict[str, Any]:
     """The variables that a closure holds, by name."""
-    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
+    if not inspect.isfunction(function):
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != CellType()}
 
 
 def _changed(lowering: compat.Lowering, **compile_args: Any) -> compat.Lowering:

@@ -43,7 +43,7 @@ def place_of_frames(name: str, frames: Iterable[tuple[str, int]]) -> Place:
     """The innermost frame that is the user's, or failing that the innermost."""
     innermost = Place(name)
     for file, line in frames:
-        if not _is_library(file):
+        if not is_library(file):
             return Place(name, file, line, ours=True)
         innermost = innermost if innermost.file else Place(name, file, line)
     return innermost
@@ -54,7 +54,7 @@ def place_of(location: ir.Location) -> Place:
 
 
 @cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "-packages" not in file
     return standard or file.startswith(_OWN) or bool(_LIBRARY.search(file))
 

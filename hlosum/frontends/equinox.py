@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from equinox import _errors, _jit
 
 from hlosum.dialects import compat, effects
 from hlosum.errors import InputError
+from hlosum.frontends import paths
 from hlosum.frontends.frontend import Adapter, Call, Frontend, Function
 
 
@@ -35,6 +37,25 @@ class _Equinox(Frontend):
             return Call(type(function).__call__, (function,), {})
         return None
 
+    def names(self, call: Call) -> Mapping[str, str]:
+        """`filter_jit` passes tuples of arrays, and their structure as its static argument."""
+        if getattr(getattr(call.function, "__code__", None), "co_filename", "") != _jit.__file__:
+            return {}
+        parts = {}
+        for holder, groups in paths.parameters(call)[:2]:
+            for group, arrays in groups.items():
+                labels = [_Label(f"{holder}[{group!r}][{i}]") for i in range(len(arrays))]
+                static = call.args[2][("fun", "first", "rest").index(group)]
+                parts[group] = _jit.hashable_combine(labels, static)
+        function, (rest, kwargs) = parts["fun"], parts["rest"]
+        given = Call(function, (parts["first"], *rest)[:-1], kwargs)
+        own = paths.named_leaves(
+            Call(lambda self: None, (getattr(function, "__self__", function),), {})
+        )
+        return {
+            x.name: name for name, x in (*own, *paths.named_leaves(given)) if isinstance(x, _Label)
+        }
+
     def check_message(self, callback: Function) -> Callable[..., str | None] | None:
         """`error_if` calls `raises`, and then `tpu_msg` in case that came back."""
         if getattr(callback, "__module__", None) != _errors.__name__:
@@ -42,6 +63,13 @@ class _Equinox(Frontend):
         if callback.__name__ == "raises":
             return lambda index: str(effects.captured(callback)["msgs"][int(index)])
         return (lambda *operands: None) if callback.__name__ == "tpu_msg" else None
+
+
+@dataclass(frozen=True)
+class _Label:
+    """Stands in a model for one of its arrays."""
+
+    name: str
 
 
 def _is_module(value: Any) -> bool:

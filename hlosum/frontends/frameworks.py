@@ -14,10 +14,10 @@ import jax
 from hlosum.dialects import compat
 from hlosum.frontends.frontend import Adapter, Call, Frontend, Function
 
-_FILES = {"flax.nnx": "nnx", "equinox": "equinox"}
+_FILES = {"flax.nnx": "nnx", "equinox": "equinox", "keras": "keras"}
 
 
-def _loaded() -> Iterator[Frontend]:
+def loaded() -> Iterator[Frontend]:
     for framework, file in _FILES.items():
         if framework in sys.modules:
             yield import_module(f"hlosum.frontends.{file}").FRONTEND
@@ -46,7 +46,7 @@ def _frameworks_adapter(call: Call, jit_options: Mapping[str, Any]) -> Adapter |
             return Adapter(
                 inner.jit, lambda run: partial(inner.around(run), *bound.args, **bound.kwargs)
             )
-    return next(filter(None, (each.adapter(call, jit_options) for each in _loaded())), None)
+    return next(filter(None, (each.adapter(call, jit_options) for each in loaded())), None)
 
 
 def _unbound(function: Any) -> Call | None:
@@ -54,8 +54,12 @@ def _unbound(function: Any) -> Call | None:
         return Call(function.func, function.args, function.keywords)
     if inspect.ismethod(function):
         return Call(function.__func__, (function.__self__,), {})
-    return next(filter(None, (each.unbound(function) for each in _loaded())), None)
+    return next(filter(None, (each.unbound(function) for each in loaded())), None)
+
+
+def refusal(error: Exception) -> str | None:
+    return next(filter(None, (each.refusal(error) for each in loaded())), None)
 
 
 def check_message(callback: Function) -> Callable[..., str | None] | None:
-    return next(filter(None, (each.check_message(callback) for each in _loaded())), None)
+    return next(filter(None, (each.check_message(callback) for each in loaded())), None)

@@ -26,7 +26,7 @@ class Adapter(NamedTuple):
 
 
 class Frontend:
-    """Each method says None of what is not its framework's."""
+    """Each method answers with nothing where the question is not its framework's."""
 
     def adapter(self, call: Call, jit_options: Mapping[str, Any]) -> Adapter | None:
         """How to run a function that is the framework's, or takes its objects."""
@@ -34,6 +34,14 @@ class Frontend:
 
     def unbound(self, function: Any) -> Call | None:
         """The function inside one of the framework's partial applications, and what is bound."""
+        return None
+
+    def names(self, call: Call) -> Mapping[str, str]:
+        """From JAX's names of a jit's arguments to the framework's. `call` is the jit's own."""
+        return {}
+
+    def refusal(self, error: Exception) -> str | None:
+        """Why a function cannot be run, if that is what an error from tracing it means."""
         return None
 
     def check_message(self, callback: Function) -> Callable[..., str | None] | None:

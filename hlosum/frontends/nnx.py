@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
+from flax import errors, nnx
+from flax.nnx import extract, graphlib
 from flax.nnx.transforms import compilation
 
 from hlosum.dialects import compat, effects
+from hlosum.frontends import paths
 from hlosum.frontends.frontend import Adapter, Call, Frontend, Function
 
 
@@ -32,6 +35,72 @@ class _NNX(Frontend):
         if {"f", "cached_args"} <= held.keys():  # from `nnx.cached_partial`
             return Call(held["f"], held["cached_args"], {})
         return None
+
+    def refusal(self, error: Exception) -> str | None:
+        # NNX's transforms say the same with a bare ValueError.
+        if not isinstance(error, errors.TraceContextError) and "trace level" not in str(error):
+            return None
+        return (
+            "the function updates NNX state that it was not given: "
+            "pass the model and the optimizer as arguments, or bind them with functools.partial"
+        )
+
+    def names(self, call: Call) -> Mapping[str, str]:
+        if not isinstance(call.function, compilation.SimpleJitPartialFn):
+            return dict(_names(call))
+        # `nnx.jit_partial` passes what it has bound as one flat list.
+        held, (flat, *rest) = effects.captured(call.function.f), call.args
+        whole = Call(held["fun"], (*held["partial_treedef"].unflatten(flat), *rest), call.kwargs)
+        better = dict(_names(whole))
+        pairs = zip(paths.named_leaves(call), paths.named_leaves(whole), strict=False)
+        bound = islice(pairs, len(jax.tree.leaves(flat)))
+        return {name: better.get(full, full) for (name, _), (full, _) in bound}
+
+
+def _names(call: Call) -> Iterator[tuple[str, str]]:
+    kinds = extract.NodeStates | extract.TreeState | nnx.State | nnx.Pytree | nnx.Variable
+    for name, node in paths.named_leaves(call, lambda x: isinstance(x, kinds)):
+        if isinstance(node, kinds):
+            for path, keys in _leaf_keys(node):
+                yield name + paths.spelled(path), name + "".join(map(_spelled, keys))
+
+
+def _leaf_keys(node: Any) -> Iterator[tuple[paths.Path, paths.Path]]:
+    """For each array: JAX's path to it, and the attributes by which the model reaches it."""
+    own = _graph_keys(node) if isinstance(node, extract.NodeStates) else None
+    for path, variable in jax.tree.leaves_with_path(node, lambda x: isinstance(x, nnx.Variable)):
+        keys = graphlib.jax_to_nnx_path(path)
+        if own is not None:  # `states`, the state's number, and the variable's
+            keys = (*own[keys[1]][keys[2]], *keys[3:])
+        elif isinstance(node, extract.TreeState):
+            keys = keys[1:]
+        for inner, _ in jax.tree.leaves_with_path(variable):  # a variable's first key is `value`
+            yield (*path, *inner), (*keys, *graphlib.jax_to_nnx_path(inner[1:]))
+
+
+def _graph_keys(node: extract.NodeStates) -> list[list[paths.Path]]:
+    """The keys of each state's variables. A graph lists its nodes and attributes depth first."""
+    nodes, attributes = iter(node.graphdef.nodes), iter(node.graphdef.attributes)
+
+    def walk(keys: paths.Path) -> Iterator[tuple[paths.Path, Any]]:
+        if isinstance(each := next(nodes), graphlib.VariableDef):
+            yield keys, each.type.from_metadata(None, each.metadata)
+        for _ in range(each.num_attributes if isinstance(each, graphlib.NodeDef) else 0):
+            key, attribute = next(attributes)
+            if isinstance(attribute, graphlib.NodeAttr):
+                yield from walk((*keys, key))
+            elif not isinstance(attribute, graphlib.Static):
+                yield (*keys, key), None
+
+    variables = list(walk(()))
+    if not isinstance(node.metadata, nnx.StateSharding):
+        return [[keys for keys, _ in variables]]
+    states = nnx.FlatState(variables, sort=False).split(*node.metadata.filters, ...)
+    return [list(state.paths) for state in states]
+
+
+def _spelled(key: Any) -> str:
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
 
 
 def _is_jitted(function: Any) -> bool:

@@ -10,7 +10,7 @@ import jax
 
 from hlosum.dialects import compat
 from hlosum.errors import InputError
-from hlosum.frontends import frameworks
+from hlosum.frontends import frameworks, names
 from hlosum.frontends.frontend import Call
 
 JIT_KEYWORDS = inspect.signature(jax.jit).parameters.keys() - {"fun", "compiler_options"}
@@ -67,5 +67,11 @@ class Jitted:
 
     def lower(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[compat.Lowering, Any]:
         """The lowering for `jit`'s arguments, and the tree of its results."""
-        lowered = self.jit.lower(*args, **kwargs)
-        return compat.lowering_of(lowered), lowered.out_tree
+        try:
+            lowered = self.jit.lower(*args, **kwargs)
+        except Exception as error:
+            if reason := frameworks.refusal(error):
+                raise InputError(reason) from error
+            raise
+        better = names.argument_names(self.jit.__wrapped__, args, kwargs)
+        return names.renamed(compat.lowering_of(lowered), better), lowered.out_tree
