@@ -1,71 +1,62 @@
-"""What compiling for an H100 tells, with no GPU: JAX_PLATFORMS=cpu python -m benchmarks.compiled"""
+"""What compiling for an H100 tells, with no GPU: instructions, launches and memory."""
 
 from __future__ import annotations
 
-import importlib.util
 import re
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
-from benchmarks import timing
-from benchmarks.kernels import NAMES
-from benchmarks.steps import LEVELS, chosen
-from hlosum.formats import dtypes
+from benchmarks import sass, targets, timing
+from benchmarks.workloads import chosen
+from hlosum.formats import dtypes, log
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Variant
 from hlosum.gpu_runtime import cuda, cuda_kernel
 from hlosum.running import costs
 
-
-def ptxas() -> Path | str | None:
-    wheel = importlib.util.find_spec("nvidia")
-    places = wheel.submodule_search_locations or () if wheel else ()
-    found = next((path for place in places for path in Path(place).glob("*/bin/ptxas")), None)
-    return found or shutil.which("ptxas")
+LEVELS = ("kernel", "op")
 
 
-def assembled(ptx: str) -> str:
-    """What ptxas says of a kernel."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [str(ptxas()), "-v", "-arch=sm_90", "kernel.ptx"]
-        return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, check=True
-        ).stderr
+class Assembled(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    loop: list[str]
+    """The opcodes of the loop for ordinary numbers in row-major order."""
+    per_element: float
 
 
-def kernels() -> None:
-    timing.table("CUDA kernel", "registers", "spilled bytes", "widest load, bits")
-    for name in NAMES:
-        ptx = cuda.ptx(cuda_kernel.checksum, Variant(dtypes.BY_NAME[name], flat=True))
-        said = assembled(ptx)
-        loads = re.findall(r"ld\.global\.(?:nc\.)?(?:v(\d)\.)?[a-z](\d+)", ptx)
-        widest = max(int(lanes or 1) * int(bits) for lanes, bits in loads)
-        facts = re.findall(r"(\d+) registers", said) + re.findall(r"(\d+) bytes spill stores", said)
-        timing.row(name, *facts, str(widest))
+def assembled(name: str) -> Assembled:
+    dtype, most = dtypes.BY_NAME[name], cuda.CudaKernels.most_reads
+    said, code = sass.assemble(
+        cuda.ptx(cuda_kernel.checksums, (Variant(dtype),), log.CURRENT, most)
+    )
+    loop = sass.main_loop(code)
+    spilled, registers = map(int, re.findall(r"(\d+) (?:bytes spill stores|registers)", said))
+    elements = sass.loaded_bytes(loop) / dtype.numpy.itemsize
+    return Assembled(registers, spilled, loop, len(loop) / elements)
 
 
-def programs() -> None:
-    facts = ("launches", "graphs", "MB read", "memory")
-    timing.table("Large", "launches", "graphs", *(f"{a} {b}" for a in LEVELS for b in facts))
-    for title, (function, arguments) in chosen("large"):
+def kernels(only: str, budget: float) -> None:
+    timing.table("CUDA kernel, sm_90", "instructions an element", "registers", "spilled bytes")
+    for name in filter(re.compile(only).search, ("float32", "bfloat16", "float16", "int8")):
+        found = assembled(name)
+        timing.row(name, found.per_element, str(found.registers), str(found.spilled_bytes))
+        targets.note(f"instructions {name}", found.per_element)
+
+
+def programs(only: str, budget: float) -> None:
+    facts = ("launches added", "graphs", "memory")
+    columns = (f"{level}: {fact}" for level in LEVELS for fact in facts)
+    timing.table("Compiled for an H100", "launches", "graphs", *columns)
+    for title, (function, arguments) in chosen(only, ["large"]):
         traced, cells = jax.jit(function).trace(*arguments), list[str | float]()
         for level in LEVELS:
             module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
             found = costs.for_gpu(module, "h100", Options(level))
-            before, after = (
-                [str(len(cost.launches)), str(cost.figures()["cuda_graphs"])]
-                for cost in (found.before, found.after)
-            )
+            plain, graphs = len(found.before.launches), found.after.figures()["cuda_graphs"]
+            added = len(found.after.launches) / plain - 1
             memory = (found.after.peak_bytes - found.log_bytes) / found.before.peak_bytes
-            cells += [*after, found.read_bytes / 1e6, memory]
-        timing.row(title.removesuffix(", large"), *before, *cells)
-
-
-if __name__ == "__main__":
-    kernels()
-    programs()
+            cells += [added, str(graphs), memory]
+            targets.note(f"launches {level}", added)
+        timing.row(title, str(plain), str(found.before.figures()["cuda_graphs"]), *cells)

@@ -9,11 +9,14 @@ is `hlosum.checksum` of that result.
 from __future__ import annotations
 
 import argparse
+import random
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.mlir import ir
 from rich.progress import track
@@ -22,8 +25,9 @@ import hlosum
 from hlosum.dialects.loading.read import read
 from hlosum.dialects.mlir import builder
 from hlosum.dialects.mlir import module as mlir
+from hlosum.errors import one_line
 from hlosum.formats import dtypes
-from hlosum.formats.options import Options
+from hlosum.formats.options import LEVELS, Options
 from hlosum.running.modules import Runner
 
 
@@ -92,13 +96,27 @@ def meets(check: str, limits: dict[str, Any], got: Any, wanted: Any) -> bool:
     return bool(same.all())
 
 
-def outcome(path: Path, level: str, portable: bool) -> str:
-    module, inputs, checks = lifted(path)
-    runner = Runner(module, inputs)
+def outcome(path: Path, levels: Sequence[str], portable: bool) -> str:
+    """The first failure at any of the levels, or else how it passed."""
     try:
+        module, inputs, checks = lifted(path)
+        runner = Runner(module, inputs)
         plain = runner.plain()
-    except hlosum.HlosumError as error:
-        return f"XLA cannot run it plain ({str(error)[:100]})"
+    except (hlosum.HlosumError, jax.errors.JaxRuntimeError) as error:
+        return f"XLA cannot run it plain here: {one_line(error, 120)}"
+    for level in levels:
+        try:
+            result = _observed(runner, plain, checks, level, portable)
+        except (hlosum.HlosumError, jax.errors.JaxRuntimeError) as error:
+            result = f"FAILED: {one_line(error, 200)}"
+        if result.startswith("FAILED"):
+            return f"{result} ({level} level)"
+    return result
+
+
+def _observed(
+    runner: Runner, plain: list[Any], checks: list[Any], level: str, portable: bool
+) -> str:
     outputs, trace = runner.traced(Options(level=level), portable=portable)
     logged = {record.site: record.checksum for record in trace.records}
     for site, output in zip(trace.tables[0].results, outputs, strict=True):
@@ -120,18 +138,20 @@ def outcome(path: Path, level: str, portable: bool) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--level", default="op", choices=["op", "kernel"])
-    parser.add_argument("--portable", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--level", action="append", choices=LEVELS, help="default: both")
+    parser.add_argument("--portable", action="store_true", help="at op level")
+    parser.add_argument("--sample", type=int, metavar="N", help="only N of the programs")
+    parser.add_argument("--seed", type=int, default=0, help="which picks them")
+    given = parser.parse_args()
+    levels = given.level or (["op"] if given.portable else LEVELS)
     counts: Counter[str] = Counter()
-    paths = sorted(arguments.folder.glob("*.mlir"))
+    paths = sorted(given.folder.glob("*.mlir"))
+    if given.sample is not None:
+        paths = sorted(random.Random(given.seed).sample(paths, min(given.sample, len(paths))))
     for path in track(paths, "Running", disable=not sys.stdout.isatty()):
-        try:
-            with np.errstate(all="ignore"):
-                result = outcome(path, arguments.level, arguments.portable)
-        except hlosum.HlosumError as error:
-            result = f"FAILED: {error}"
-        counts[result] += 1
+        with np.errstate(all="ignore"):
+            result = outcome(path, levels, given.portable)
+        counts[result.partition(":")[0]] += 1
         if result != "passed":
             print(f"{path.name}: {result}", flush=True)
     print(

@@ -13,7 +13,8 @@ from jax.interpreters import mlir
 
 import hlosum
 from benchmarks import peers, timing
-from benchmarks.steps import LEVELS, chosen, traced
+from benchmarks.steps import LEVELS, traced
+from benchmarks.workloads import chosen
 
 
 def calling(only: str, budget: float) -> None:

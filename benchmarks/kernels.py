@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from benchmarks import peers, timing
+from benchmarks import peers, targets, timing
 from benchmarks.steps import traced
 from hlosum.formats import dtypes
 
@@ -30,5 +30,6 @@ def bandwidth(only: str, budget: float) -> None:
             values = block.astype(dtypes.BY_NAME[name].numpy)
             x = jax.device_put(np.tile(values, BYTES // values.nbytes))
             ways = {"ours": traced((lambda x: x[0], (x,)), "kernel"), **readers}
-            ours, *others = timing.interleaved(ways, budget).values()
+            ours, *others = timing.interleaved(ways, budget / 3).values()
             timing.row(name, BYTES / ours / 1e9, BYTES / min(others) / 1e9, min(others) / ours)
+            targets.note(f"bandwidth {name}", min(others) / ours)

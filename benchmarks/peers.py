@@ -1,6 +1,8 @@
 """Other ways to watch a program's values. Each makes a function that runs one step and waits.
 
-The host's hash is an XOR of words, the cheapest there is, so that no peer is held back by it.
+They hash each argument and each op's result, but for reshapes and single numbers' broadcasts. XLA's
+hash is one product and one sum for each element, the least that notices a permutation. The host's
+is a bare XOR. Neither gives counts, ranges or a sketch, so each peer does less than hlosum.
 """
 
 from __future__ import annotations
@@ -12,11 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
 from samples.common import Program
 
 Step = Callable[[], Any]
+_SAME_ELEMENTS = ("reshape", "squeeze", "copy", "stop_gradient")
 _INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
@@ -34,22 +36,47 @@ def callbacks(program: Program) -> Step:
     return lambda: (run(), jax.effects_barrier())
 
 
+def hashed_inside(program: Program) -> Step | None:
+    """The hashes are part of the jitted step, so XLA may fuse them and store nothing."""
+    if (step := _with_values(program, _device_hash)) is None:
+        return None
+    run = plain((lambda *leaves: _stacked(*step(*leaves)), tuple(jax.tree.leaves(program[1]))))
+    return lambda: np.asarray(run()[1])
+
+
 def returned(program: Program) -> Step | None:
+    """The step returns every value, and a second jitted function hashes them."""
+    if (step := _with_values(program, lambda value: value)) is None:
+        return None
+    first, leaves = jax.jit(step), jax.tree.leaves(program[1])
+    second = jax.jit(lambda values: jnp.stack(list(map(_device_hash, values))))
+    return lambda: np.asarray(second(first(*leaves)[1]))
+
+
+def has_loop(program: Program) -> bool:
+    equations = jax.make_jaxpr(program[0])(*program[1]).eqns
+    return any(eqn.primitive.name in ("scan", "while") for eqn in equations)
+
+
+def _with_values(program: Program, keep: Callable[[Any], Any]) -> Callable[..., Any] | None:
     """It cannot see into a loop, so it is no peer for a program that has one."""
 
     def step(*leaves: Any) -> Any:
-        values = list(leaves)
-        return _evaluate(jaxpr, values.append, *leaves, loops=False), values
+        kept = list(map(keep, leaves))
+        return _evaluate(jaxpr, lambda value: kept.append(keep(value)), *leaves, loops=False), kept
 
     jaxpr = jax.make_jaxpr(program[0])(*program[1])
-    if any(eqn.primitive.name in ("scan", "while") for eqn in jaxpr.eqns):
-        return None
-    run = plain((step, tuple(jax.tree.leaves(program[1]))))
-    return lambda: list(map(_hash, run()[1]))
+    return None if has_loop(program) else step
 
 
-def checkified(program: Program) -> Step:
-    return plain((checkify.checkify(program[0], checkify.nan_checks), program[1]))
+def _stacked(results: Any, hashes: list[jax.Array]) -> tuple[Any, jax.Array]:
+    return results, jnp.stack(hashes)
+
+
+def _device_hash(value: Any) -> jax.Array:
+    flat = jnp.asarray(value).reshape(-1)
+    bits = flat if flat.dtype == bool else flat.view(f"uint{8 * flat.dtype.itemsize}")
+    return (bits.astype(jnp.uint32) * (2 * jnp.arange(flat.size, dtype=jnp.uint32) + 1)).sum()
 
 
 def one_output(program: Program) -> Program:
@@ -93,7 +120,8 @@ def _evaluate(
                 params[key] = jax.make_jaxpr(body)(*params[key].in_avals)
             results = eqn.primitive.bind(*operands, **params)
             results = results if eqn.primitive.multiple_results else [results]
-            for result in results:
+            spread = eqn.primitive.name == "broadcast_in_dim" and np.size(operands[0]) == 1
+            for result in () if spread or eqn.primitive.name in _SAME_ELEMENTS else results:
                 observe(result)
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, closed.jaxpr.outvars))

@@ -2,8 +2,9 @@
 
     python -m benchmarks.sass kernel.ptx --element-bytes 2
 
-The main loop is the innermost one that loads the most bytes from global memory. Every instruction
-in it counts, whether or not its branch is taken. This needs `pip install nvidia-cuda-nvdisasm`.
+The main loop is the innermost one that loads the most bytes from global memory, all of them 128
+bits at a time. Every instruction in it counts, whether or not its branch is taken. This needs
+`pip install nvidia-cuda-nvdisasm`.
 """
 
 import argparse
@@ -21,13 +22,16 @@ _INSTRUCTION = re.compile(r"\s+/\*\w+\*/\s+(?:@!?\w+ )?([\w.]+)(.*);")
 _LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 
 
-def disassemble(ptx: Path, architecture: str) -> str:
+def assemble(ptx: str, architecture: str = "sm_90") -> tuple[str, str]:
+    """What ptxas says of a kernel, and its SASS."""
     ptxas = find_in_toolkit("bin/ptxas", "nvidia-cuda-nvcc")
     nvdisasm = find_in_toolkit("bin/nvdisasm", "nvidia-cuda-nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        subprocess.run([ptxas, f"-arch={architecture}", "-o", cubin, ptx], check=True)
-        return subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        command = [ptxas, "-v", f"-arch={architecture}", "-o", cubin, source]
+        said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+        return said, subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
 
 
 def loops(sass: str) -> tuple[list[str], list[range]]:
@@ -62,7 +66,8 @@ def main_loop(sass: str) -> list[str]:
         for loop, body in loading.items()
         if not any(loop.start < other.start and other.stop <= loop.stop for other in loading)
     )
-    return max(innermost, key=loaded_bytes, default=[])
+    wide = (body for body in innermost if all("128" in x for x in body if x.startswith("LDG")))
+    return max(wide, key=loaded_bytes, default=[])
 
 
 def main() -> None:
@@ -76,11 +81,11 @@ def main() -> None:
     if given.element_bytes <= 0:
         parser.error("--element-bytes must be positive")
     try:
-        loop = main_loop(disassemble(given.ptx, given.arch))
-    except (BuildError, subprocess.CalledProcessError) as error:
+        loop = main_loop(assemble(given.ptx.read_text(), given.arch)[1])
+    except (BuildError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"sass: {error}")
     if not loop:
-        sys.exit("sass: no loop loads from global memory")
+        sys.exit("sass: no loop loads 128 bits at a time from global memory")
     elements = loaded_bytes(loop) / given.element_bytes
     counts = Counter(opcode.split(".")[0] for opcode in loop).most_common()
     total = (f"per element: {len(loop)} instructions for {elements:g} elements", len(loop))

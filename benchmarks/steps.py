@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,7 @@ import jax
 
 import hlosum
 from benchmarks import peers, timing
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import chosen
 from hlosum.dialects import compat
 from hlosum.formats.options import Options
 from hlosum.running.costs import peak_bytes
@@ -20,14 +18,6 @@ from hlosum.running.program import Program as Instrumented
 from samples.common import Program
 
 LEVELS = ("kernel", "op")
-
-
-def chosen(only: str) -> Iterator[tuple[str, Program]]:
-    for name, build in WORKLOADS.items():
-        for size in ("small", "large"):
-            if re.search(only, title := f"{name}, {size}"):
-                yield title, build(size)
-                jax.clear_caches()
 
 
 def traced(program: Program, level: str) -> peers.Step:
@@ -42,18 +32,32 @@ def traced(program: Program, level: str) -> peers.Step:
 
 
 def step_times(only: str, budget: float) -> None:
-    names = (*LEVELS, "callback per op", "return every value", "checkify")
-    timing.table("Step time", "plain, ms", *names, "op's added time / best peer's")
-    for title, program in chosen(only):
-        others = peers.callbacks(program), peers.returned(program), peers.checkified(program)
-        steps = (*(traced(program, level) for level in LEVELS), *others)
-        ways = {"plain": peers.plain(program)} | {
-            n: s for n, s in zip(names, steps, strict=True) if s
-        }
+    """On the large programs."""
+    names = ("hash inside jit", "return, then hash", "callback per op")
+    timing.table("Step time", "plain, ms", *LEVELS, *names, "op's added time / best peer's")
+    for title, program in chosen(only, ["large"]):
+        slow = title.startswith("transformer") and peers.callbacks(program)  # the README's column
+        others = peers.hashed_inside(program), peers.returned(program), slow
+        ways = {"plain": peers.plain(program)} | {level: traced(program, level) for level in LEVELS}
+        ways |= {name: step for name, step in zip(names, others, strict=True) if step}
         times = timing.interleaved(ways, budget)
-        floor, best = times["plain"], min(times[name] for name in names[2:4] if name in times)
-        ratios = (times[name] / floor if name in times else "-" for name in names)
-        timing.row(title, floor * 1e3, *ratios, (times["op"] - floor) / (best - floor))
+        floor, best = times["plain"], min((times[n] for n in names if n in times), default=None)
+        share = (times["op"] - floor) / (best - floor) if best else "-"
+        ratios = (times[name] / floor if name in times else "-" for name in (*LEVELS, *names))
+        timing.row(title, floor * 1e3, *ratios, share)
+        if not isinstance(share, str):
+            targets.note("peer", share)
+        for level in LEVELS if title.startswith(TRAINING) else ():
+            targets.note(f"training {level}", times[level] / floor)
+
+
+def small_step_times(only: str, budget: float) -> None:
+    timing.table("Step time", "plain, ms", *LEVELS)
+    for title, program in chosen(only, ["small"]):
+        ways = {"plain": peers.plain(program)} | {level: traced(program, level) for level in LEVELS}
+        floor, kernel, op = timing.interleaved(ways, budget / 3).values()
+        timing.row(title, floor * 1e3, kernel / floor, op / floor)
+        targets.note("small", kernel / floor)
 
 
 def against_xla(only: str, budget: float) -> None:
@@ -63,7 +67,7 @@ def against_xla(only: str, budget: float) -> None:
     timing.table(
         "One output", "plain, ms", "kernel", "XLA's checksums", "XLA's NaN check", "added / XLA's"
     )
-    for title, several in chosen(only):
+    for title, several in chosen(only, ["large"]):
         program = peers.one_output(several)
         with tempfile.TemporaryDirectory() as folder:
             tracing = {"xla_gpu_experimental_enable_checksum_tracing_on_thunks": True}
@@ -80,13 +84,14 @@ def against_xla(only: str, budget: float) -> None:
                 continue
         added = (others[0] - floor) / (others[1] - floor)
         timing.row(title, floor * 1e3, *(each / floor for each in others), added)
+        targets.note("xla", added)
 
 
 def compile_costs(only: str, budget: float) -> None:
     """From a lowered function to a program that is ready to run, its kernels checked."""
-    columns = (f"{level} {what}" for what in ("compile", "memory") for level in LEVELS)
-    timing.table("Compile and peak memory", "plain, s", "plain, MB", *columns, "kernel's log, MB")
-    for title, (function, arguments) in chosen(only):
+    columns = [f"{what} {level}" for what in ("compile", "memory") for level in LEVELS]
+    timing.table("Compile and peak memory", "plain, s", "plain, MB", *columns)
+    for title, (function, arguments) in chosen(only, ["large"]):
         lowering = compat.lowering_of(jax.jit(function).lower(*arguments))
         made: dict[str, Any] = {}
 
@@ -100,7 +105,8 @@ def compile_costs(only: str, budget: float) -> None:
 
         ways = {way: partial(compile, way) for way in ("plain", *LEVELS)}
         times, memory = timing.interleaved(ways, 0, rounds=3), peak_bytes(made["plain"])
-        log = made["kernel"].log_bytes
-        sizes = peak_bytes(made["kernel"].executable) - log, peak_bytes(made["op"].executable)
+        sizes = (peak_bytes(made[level].executable) - made[level].log_bytes for level in LEVELS)
         ratios = *(times[level] / times["plain"] for level in LEVELS), *(n / memory for n in sizes)
-        timing.row(title, times["plain"], memory / 1e6, *ratios, log / 1e6)
+        timing.row(title, times["plain"], memory / 1e6, *ratios)
+        for column, ratio in zip(columns, ratios, strict=True):
+            targets.note(column, ratio)

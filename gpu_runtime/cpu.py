@@ -48,7 +48,7 @@ class CpuKernels:
         with llvm.LOCK:
             table = _register(self.rows)
             for variant in variants:
-                table[variant.number] = _tile_address(variant, self.rows)
+                table[variant.number] = _tile_address(variant, self.rows, vector_bits())
 
 
 def _tiling(read: Read) -> Tiling:
@@ -72,6 +72,11 @@ def host_machine() -> Any:
 
 
 @cache
+def vector_bits() -> int:
+    return 512 if binding.get_host_cpu_features().get("avx512bw") else 256
+
+
+@cache
 def _engine(text: str) -> Any:
     """Machine code for `text`. The cache keeps it mapped, since XLA holds its addresses."""
     machine = host_machine()
@@ -91,6 +96,6 @@ def _register(rows: RowFormat) -> Any:
 
 
 @cache
-def _tile_address(variant: Variant, rows: RowFormat) -> int:
-    text = str(cpu_tile.tile_function(variant, rows, "tile"))
+def _tile_address(variant: Variant, rows: RowFormat, width: int) -> int:
+    text = str(cpu_tile.tile_function(variant, rows, "tile", width))
     return int(_engine(text).get_function_address("tile"))

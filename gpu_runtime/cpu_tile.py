@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 from llvmlite import ir
 
 from hlosum.formats import mixer
@@ -19,13 +21,16 @@ _FEW_BLOCKS = 4  # up to here, one careful pass is quicker than a quick one and 
 _AHEAD = 2048  # bytes
 
 
-def tile_function(variant: Variant, rows: RowFormat, name: str) -> ir.Module:
-    """`void name(data, row, *tile)`, which merges the tile's terms into `row`."""
+def tile_function(variant: Variant, rows: RowFormat, name: str, width: int) -> ir.Module:
+    """`void name(data, row, *tile)`, which merges the tile's terms into `row`.
+
+    `width` is the bits in a vector register.
+    """
     module, dtype = ir.Module(), variant.dtype
-    _define_careful(module, variant, rows)
+    _define_careful(module, variant, rows, width)
     run = "careful"
     if sums.has_quick(variant, rows):
-        _define_run(module, variant, run := "run")
+        _define_run(module, variant, run := "run", width)
     code = Code(module, name, VOID, POINTER, POINTER, *[I64] * len(kernel.Tile._fields))
     data, row, *fields = code.arguments
     tile, element = kernel.Tile(*fields), ir.IntType(dtype.stored_bits * dtype.parts)
@@ -84,7 +89,7 @@ def _gather(variant: Variant, data: Value, tile: kernel.Tile, scratch: Value) ->
                         )
 
 
-def _define_careful(module: ir.Module, variant: Variant, rows: RowFormat) -> None:
+def _define_careful(module: ir.Module, variant: Variant, rows: RowFormat, width: int) -> None:
     """`careful(data, row, position, count)`, for parts that are neighbours in memory."""
     code = Code(module, "careful", VOID, POINTER, POINTER, I64, I64)
     data, row, position, count = code.arguments
@@ -96,13 +101,13 @@ def _define_careful(module: ir.Module, variant: Variant, rows: RowFormat) -> Non
         return code.call(f"llvm.masked.load.{zeros.spelled}.p0", zeros.raw.type, *given)
 
     with code.when(count > 0):
-        careful = sums.Careful(code, variant.dtype, rows, narrow=False)
+        careful = sums.Careful(code, variant.dtype, rows, width)
         careful.add_run(load, position, count)
         kernel.merge(row, careful.totals())
     code.ir.ret_void()
 
 
-def _define_run(module: ir.Module, variant: Variant, name: str) -> None:
+def _define_run(module: ir.Module, variant: Variant, name: str, width: int) -> None:
     """The same as `careful`, which it leaves only the two ends if the numbers are ordinary."""
     code = Code(module, name, VOID, POINTER, POINTER, I64, I64)
     data, row, position, count = code.arguments
@@ -110,15 +115,21 @@ def _define_run(module: ir.Module, variant: Variant, name: str) -> None:
     first, end = (position + (parts - 1)) // parts, (position + count) // parts
     done = Variable(code.constant(0, I1))
     with code.when(end > first + _FEW_BLOCKS * CHUNK // parts):
-        quick, keys = sums.Quick(code, variant.dtype, narrow=False), _Tabled(code, variant)
+        quick, keys = sums.Quick(code, variant.dtype, width), _Tabled(code, variant)
+        for each in (x for _, own in quick.passes() for x in own):
+            each.park()
         with code.count(first, end, _GROUP) as group:
             keys.fill(group)
-            with code.count(0, code.minimum(end - group, _GROUP)) as i:
-                block = data.at((group + i) * parts - position, stored)
-                hints = (code.constant(n, I32) for n in (0, 3, 1))  # for reading, to keep, of data
-                code.call("llvm.prefetch.p0", VOID, block.at(_AHEAD), *hints)
-                quick.add(block, i, keys, align=1)
-        ordinary, totals = quick.finish()
+            blocks, size = data.at(group * parts - position, stored), parts * stored.width // 8
+            # One pass after the other, since AVX2 has too few registers for all the sums.
+            for half, (add, own) in enumerate(quick.passes()):
+                with ExitStack() as stack:
+                    for each in own:
+                        stack.enter_context(each.unparked())
+                    with code.count(0, code.minimum(end - group, _GROUP)) as i:
+                        _prefetch(blocks.at((i + half * _GROUP) * (size // 2) + _AHEAD))
+                        add(blocks.at(i * size), i, keys, 1)
+        ordinary, totals = quick.finish(end - first)
         with code.when(ordinary):
             kernel.merge(row, totals)
             tail = end * parts - position
@@ -128,6 +139,11 @@ def _define_run(module: ir.Module, variant: Variant, name: str) -> None:
     with code.when(~done.get()):
         code.call("careful", VOID, data, row, position, count)
     code.ir.ret_void()
+
+
+def _prefetch(address: Value) -> None:
+    hints = (address.code.constant(n, I32) for n in (0, 3, 1))  # for reading, to keep, of data
+    address.code.call("llvm.prefetch.p0", VOID, address, *hints)
 
 
 class _Tabled:

@@ -18,6 +18,7 @@ from hlosum.gpu_runtime.cuda_kernel import MOST_THREADS, WARP
 TARGET = "__gpu$xla.gpu.ptx"
 MOST_BLOCKS = 264
 """For one buffer: as many as an H100's 132 SMs hold at once. A smaller GPU runs them in waves."""
+_REGISTERS = 128  # for a thread, so that two blocks fit on an SM
 _TILES_PER_THREAD = 4  # with fewer, adding up the threads' totals takes longer than making them
 
 
@@ -73,6 +74,7 @@ def ptx(build: Callable[..., Any], *arguments: Any) -> str:
         target = binding.Target.from_triple("nvptx64-nvidia-cuda")
         machine = target.create_target_machine(cpu="sm_75", features="+ptx70", opt=2)
         text = machine.emit_assembly(llvm.optimised(str(build(*arguments)), machine))
+    text = text.replace(")\n{", f")\n.maxnreg {_REGISTERS}\n{{", 1)
     # Every call carries a copy, so the comments and the padding go.
     lines = (" ".join(re.sub(r"//.*", "", line).split()) for line in text.splitlines())
     return "\n".join(filter(None, lines)) + "\n"

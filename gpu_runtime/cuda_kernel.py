@@ -115,8 +115,7 @@ def _thread_totals(
 ) -> kernel.Totals:
     """A tile is a block's worth of one row. In a row-major buffer, all but the last are blocks."""
     code, dtype, (me, threads) = entry.code, variant.dtype, share
-    careful, rest = sums.Careful(code, dtype, rows, narrow=True), Variable(me)
-    quick_totals = {x: Variable(code.constant(None, kernel.vector_type(x))) for x in rows.fields}
+    careful, rest = sums.Careful(code, dtype, rows, sums.THREAD), Variable(me)
     if sums.has_quick(variant, rows):
         parts, start = sums.block_parts(dtype), entry.load(I64, plan.START) * dtype.parts
         columns = entry.at(plan.AXES + plan.AXIS_WORDS, I64)
@@ -124,26 +123,25 @@ def _thread_totals(
         one_row = entry.load(I64, plan.TILES) == columns.load(I64, plan.PIECES)
         in_order = one_row & (columns.load(I64, plan.STEP) == 1) & (start % parts == 0)
         with code.when(in_order & (me < blocks)):
-            quick = sums.Quick(code, dtype, narrow=True)
-            with code.count(me, blocks, threads) as i:
-                block = data.at(i * parts, ir.IntType(dtype.stored_bits))
-                quick.add(block, start // parts + i, sums.Hashed(), _ALIGNMENT)
-                last = Variable(i)
-            ordinary, totals = quick.finish()
+            quick = sums.Quick(code, dtype, sums.THREAD)
+            # 32 bits count the blocks of 256 GB, in fewer instructions.
+            trips, i = ((blocks - me - 1).to(I32) // threads.to(I32)) + 1, Variable(me.to(I32))
+            with code.count(0, trips):
+                block = data.at(i.get().to(I64) * parts, ir.IntType(dtype.stored_bits))
+                for add, _ in quick.passes():
+                    add(block, (start // parts).to(I32) + i.get(), sums.Hashed(), _ALIGNMENT)
+                i.set(i.get() + threads.to(I32))
+            ordinary, totals = quick.finish(trips.to(I64))
             with code.when(ordinary):
-                rest.set(last.get() + threads)
-                for field, value in totals.items():
-                    quick_totals[field].set(value)
+                rest.set(me + trips.to(I64) * threads)
+                careful.absorb(totals)
     with code.count(rest.get(), entry.load(I64, plan.TILES), threads) as number:
         tile = kernel.locate(code, entry, number)
         careful.add_run(
             lambda first, live: _load_chunk(variant, data, tile, first, live),
             tile.position * dtype.parts, tile.columns * dtype.parts,
         )  # fmt: skip
-    return {
-        field: kernel.combiner(code, field)(value, quick_totals[field].get())
-        for field, value in careful.totals().items()
-    }
+    return careful.totals()
 
 
 def _load_chunk(

@@ -118,6 +118,7 @@ class Value:
         return Value(self.code, self.code.ir.gep(self.raw, [index], source_etype=element))
 
     def load(self, kind: Any, index: Value | int = 0, align: int | None = None) -> Value:
+        align = align or (8 if kind == I64 else None)  # LLVM would assume 4, and load it in halves
         return Value(self.code, self.code.ir.load(self.at(index, kind).raw, typ=kind, align=align))
 
     def store(self, value: Value, index: Value | int = 0, align: int | None = None) -> None:
@@ -139,6 +140,23 @@ class Variable:
 
     def set(self, value: Value) -> None:
         self._slot.store(value)
+
+    def park(self) -> None:
+        """From here on keep it in memory, so that its register is free for other loops."""
+        value, code = self.get(), self._slot.code
+        self._slot = code.stack(self._type)
+        # The optimiser leaves a slot alone once unknown code has seen its address.
+        code.ir.asm(ir.FunctionType(VOID, [POINTER]), "", "r", [self._slot.raw], side_effect=True)
+        self.set(value)
+
+    @contextmanager
+    def unparked(self) -> Iterator[None]:
+        value, home = self.get(), self._slot
+        self._slot = home.code.stack(self._type)
+        self.set(value)
+        yield
+        value, self._slot = self.get(), home
+        self.set(value)
 
 
 class Code:
@@ -188,6 +206,11 @@ class Code:
             module = self.function.module
             target = module.globals.get(callee) or ir.Function(module, kind, callee)
         return Value(self, self.ir.call(target, [argument.raw for argument in arguments]))
+
+    def ptx(self, instruction: str, word: Value) -> Value:
+        """One instruction from the word `$1` to the word `$0`, which LLVM leaves as it is."""
+        kind = ir.FunctionType(I32, [I32])
+        return Value(self, self.ir.asm(kind, instruction, "=r,r", [word.raw], side_effect=False))
 
     def when(self, condition: Value) -> Any:
         return self.ir.if_then(condition.raw)

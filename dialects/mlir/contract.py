@@ -25,7 +25,8 @@ LOG, STAMP = "hlosum.log", "hlosum.stamp"
 """The name of the log as a result; and at kernel level, the attribute of the log as an argument."""
 
 TABLE, LOWERED, KERNELS, MESH = "hlosum.sites", "hlosum.lowered", "hlosum.variants", "hlosum.mesh"
-
+STAGED = "hlosum.staged"
+"""On a module lowered for CUDA whose barriers make multi-output fusion safe for its memory."""
 
 LOWERINGS = ("cpu", "cuda", "portable")
 

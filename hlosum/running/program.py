@@ -96,14 +96,15 @@ class Program:
         split = contract.MESH in module.operation.attributes
         logging = compat.with_log(self.lowering, module, split=split, taken=False)
         with self._timed("compile"):
-            options = self._compiler_options(Options.from_json(self.table.options))
+            staged = contract.STAGED in module.operation.attributes
+            options = self._compiler_options(Options.from_json(self.table.options), fused=staged)
             executable = compile_plain(logging, options)
         return logging, executable, plan.unspell(mlir.attribute(module.operation, contract.KERNELS))
 
-    def _compiler_options(self, options: Options) -> dict[str, Any]:
+    def _compiler_options(self, options: Options, *, fused: bool) -> dict[str, Any]:
         given = compat.compiler_options_of(self.lowering) | self._given
         given = xla_options.strict(given) if options.strict else given
-        return xla_options.observed(given, self.platform, options.level)
+        return xla_options.observed(given, self.platform, fused=fused)
 
     def _kernel_level(self) -> tuple[compat.Lowering, Any, list[plan.Variant]]:
         if self._kernels is None:
@@ -118,7 +119,7 @@ class Program:
                 module = mlir.clone(self.lowering.stablehlo())
                 stamp = stamping.stamp(module, self.options, name, trailing, rows)
             logging = compat.with_log(self.lowering, module, split=False, taken=True)
-            compile = partial(_compile, logging, self._compiler_options(self.options))
+            compile = partial(_compile, logging, self._compiler_options(self.options, fused=True))
             try:
                 with self._timed("compile"), _xla_errors():
                     executable = kernel_hook.compile_stamped(compile, stamp, self._kernels)

@@ -22,12 +22,13 @@ def strict(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, DISABLED: ",".join([*disabled_passes(options), _BARRIER_REMOVAL])}
 
 
-def observed(options: Mapping[str, Any], platform: str, level: str) -> dict[str, Any]:
+def observed(options: Mapping[str, Any], platform: str, *, fused: bool) -> dict[str, Any]:
+    """`fused` is whether XLA may make kernels with several results."""
     if platform != "cuda":
         return dict(options)
     # In the concurrent modes XLA assigns buffers without the schedule, and aborts on a scan.
     chosen = {**options, "xla_gpu_command_buffer_scheduling_mode": "LHS"}
-    if level == "op":
+    if not fused:
         # It joins a forward value to a backward one, and all between them wait in memory.
         chosen[DISABLED] = ",".join([*disabled_passes(options), "multi_output_fusion"])
     return chosen

@@ -19,7 +19,7 @@ from hlosum.dialects.mlir.builder import Tensor
 from hlosum.formats import log, plan
 from hlosum.formats.plan import Kernels
 from hlosum.formats.sites import SiteTable
-from hlosum.rewrite.lowering import native, portable, shards
+from hlosum.rewrite.lowering import native, portable, shards, stages
 
 _THREADED = {"stablehlo.while", "stablehlo.case", "stablehlo.if", meshes.MANUAL}
 
@@ -32,21 +32,18 @@ def lower(module: ir.Module, table: SiteTable, kernels: Kernels | None) -> None:
     used = lowering.native.used if lowering.native else ()
     contract.set_text(module, contract.LOWERED, kernels.platform if kernels else "portable")
     contract.set_text(module, contract.KERNELS, plan.spell(used))
-
-
-def _patience(table: SiteTable) -> int:
-    """Bytes: a few of the program's largest values, which it has to have room for anyway."""
-    return int(table.column("size").max(initial=0)) * PATIENCE
-
-
-PATIENCE = 2
+    if lowering.stage:
+        contract.set_text(module, contract.STAGED, "true")
 
 
 class _Lowering:
     def __init__(self, module: ir.Module, table: SiteTable, kernels: Kernels | None) -> None:
         self._capacity, self._rows = table.capacity, table.rows
         self._measurer = portable.Measurer(module, table.rows)
-        self.native = native.Appender(kernels, _patience(table)) if kernels else None
+        # Two of the largest values as float32, which the program needs room for anyway.
+        patience = 8 * int(table.column("size").max(initial=0))
+        self.native = native.Appender(kernels, patience) if kernels else None
+        self.stage = stages.length(table) if kernels and kernels.platform == "cuda" else 0
         mesh = mlir.attribute(module.operation, contract.MESH)
         self._mesh = meshes.Mesh.parse(mesh) if mesh else None
         split = kernels and mlir.partitions(module) > 1
@@ -54,6 +51,8 @@ class _Lowering:
 
     def block(self, block: ir.Block, *, sharded: bool) -> None:
         direct = None if sharded else self.native
+        if self.stage:
+            stages.separate(block, self.stage)
         for run in list(self._runs(block, sys.maxsize if direct else log.BATCH, sharded)):
             sites = [mlir.attribute(op, contract.SITE) for op in run]
             values = [op.operands[1] if len(op.operands) > 1 else None for op in run]

@@ -218,6 +218,7 @@ GPU_ONLY = ("host", "offload", "stream", "pallas")
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 @pytest.mark.parametrize("level", ["kernel", "op"])
 @pytest.mark.parametrize(
     "name",

@@ -38,7 +38,7 @@ def rows_of(arrays, way):
 @pytest.mark.parametrize(
     "dtype",
     [
-        pytest.param(d, id=d.name, marks=pytest.mark.core if d.bits == 4 else ())
+        pytest.param(d, id=d.name, marks=[pytest.mark.core, pytest.mark.smoke] * (d.bits == 4))
         for d in values.KNOWN
     ],
 )
@@ -46,6 +46,7 @@ def test_every_dtype(dtype, way):
     if not xla_has(dtype):
         pytest.skip("this XLA cannot hold it")
     arrays = [values.any_bits(dtype, (13, 21)), values.moderate(dtype, (13, 21))]
+    arrays[1][::3, ::2] = 0 * arrays[1][::3, ::2] if dtype.mantissa != 0 else 1  # of either sign
     for i, row in enumerate(rows_of(arrays, way)):
         values.assert_same_row(row, reference.measure(arrays[i]), sketch=i == 1)
 

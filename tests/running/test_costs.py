@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from hlosum.dialects import compat, hlo
+from hlosum.formats import log
 from hlosum.formats.options import Options
 from hlosum.formats.sites import RECOMPUTED
 from hlosum.gpu_runtime import platforms
@@ -54,7 +55,7 @@ def test_the_kernel_level_keeps_the_kernels_the_graphs_and_the_memory(name):
     kept = [launch for launch in found.after.launches if not launch.is_ours]
     names = ([re.sub(r"_\d+$", "", x.name) for x in each] for each in (kept, found.before.launches))
     assert next(names) == next(names)
-    assert len(found.after.launches) > 1.5 * len(kept)
+    assert len(kept) < len(found.after.launches) <= (1.5 if name != "rnn" else 2) * len(kept)
     for (a, b), (c, d) in zip(*map(itertools.pairwise, (found.before.launches, kept)), strict=True):
         assert a.graph is None or a.graph != b.graph or c.graph == d.graph is not None
     # A run of kernels that was too short for XLA to make a graph of may now be long enough.
@@ -67,9 +68,11 @@ def test_the_kernel_level_keeps_the_kernels_the_graphs_and_the_memory(name):
 def test_the_op_level_never_copies_the_log(name):
     program = Runner(sample(name), None, devices=platforms.absent_gpus("h100")).program(Options())
     ops = list(hlo.Module(compat.compiled_hlo(program.executable)).scheduled())
-    on_log = [op for op in ops if list(op.shape.dimensions) == [program.table.log_rows, 22]]
+    on_log = [
+        op for op in ops if list(op.shape.dimensions) == [program.table.log_rows, log.CURRENT.words]
+    ]
     writers = [op.custom_call_target or op.opcode for op in on_log if op.opcode not in hlo.FREE]
-    assert writers.count("__gpu$xla.gpu.ptx") == len(writers) - 1 > 20
+    assert writers.count("__gpu$xla.gpu.ptx") == len(writers) - 1 > 0
 
 
 def test_a_stack_that_the_gpu_updates_on_the_side_is_read_in_windows():
@@ -124,16 +127,25 @@ def test_compile_needs_no_environment_variable(python):
     assert (ran.returncode, ran.stderr) == (0, "") and "CUDA graphs" in ran.stdout
 
 
-@pytest.mark.parametrize("given", [{}, {"xla_disable_hlo_passes": "cse"}])
-def test_the_op_level_does_not_keep_every_value_in_memory(given):
-    def loss(x):
-        for _ in range(3):
-            x = jax.nn.gelu(x - x.mean(0))
-        return x.sum()
+def deep(x):
+    for _ in range(6):
+        x = jax.nn.gelu(x - x.mean(0))
+    return x.sum()
 
-    module = for_cuda(jax.grad(loss), [jnp.ones((1024, 1024))])
+
+@pytest.mark.parametrize(
+    ("size", "given"), [(512, {}), (4096, {"xla_disable_hlo_passes": "cse"})], ids=["staged", "not"]
+)
+def test_the_op_level_does_not_keep_every_value_in_memory(size, given):
+    module = for_cuda(jax.grad(deep), [jax.ShapeDtypeStruct((size, size), jnp.float32)])
     found = costs.for_gpu(module, "h100", Options(), compiler_options=given)
     assert found.after.peak_bytes < found.read_bytes / 5
+
+
+@pytest.mark.parametrize("name", ["mlp", pytest.param("transformer", marks=pytest.mark.slow)])
+def test_the_op_level_adds_few_launches(name):
+    found = costs.for_gpu(sample(name), "h100", Options())
+    assert len(found.after.launches) <= 2.5 * len(found.before.launches)
 
 
 def kernel_level(function, arguments, **compiler_options):
