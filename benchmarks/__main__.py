@@ -1,39 +1,76 @@
-"""Time hlosum beside its peers, on JAX's default device: python -m benchmarks [SECTION ...]"""
+"""Measure hlosum against its targets, on JAX's default device: python -m benchmarks [SECTION ...]"""
 
 import argparse
 import ctypes
+import importlib.util
 import os
 import platform
+import subprocess
+import sys
+import time
+from functools import partial
 
 import jax
 
-from benchmarks import host, kernels, steps
+from benchmarks import compiled, host, kernels, steps, targets
+from tests.standin import settings as standin
+
+
+def script(name: str, only: str, budget: float) -> None:
+    """A benchmark that has a command of its own."""
+    print(flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+
 
 SECTIONS = {
-    "steps": steps.step_times,
-    "xla": steps.against_xla,
     "kernel": kernels.bandwidth,
+    "steps": steps.step_times,
+    "small": steps.small_step_times,
     "compile": steps.compile_costs,
+    "xla": steps.against_xla,
+    "sass": compiled.kernels,
+    "launches": compiled.programs,
+    "estimates": partial(script, "estimates"),
+    "faults": partial(script, "faults"),
     "calling": host.calling,
     "record": host.recording,
     "rewrite": host.rewriting,
     "start": host.starting,
 }
+GROUPS = {
+    "timings": ["kernel", "steps", "small", "compile", "xla"],
+    "counts": ["sass", "launches", "estimates", "faults"],
+    "host": ["calling", "record", "rewrite", "start"],
+}
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+parser = argparse.ArgumentParser(
+    prog="python -m benchmarks",
+    description=__doc__,
+    epilog=" ".join(f"{group}: {', '.join(names)}." for group, names in GROUPS.items()),
+)
+parser.add_argument(
+    "sections", nargs="*", metavar="SECTION", help="or a group of them; default: timings counts"
+)
 parser.add_argument("--only", default="", metavar="REGEX", help="rows whose title matches")
 parser.add_argument("--seconds", type=float, default=3, help="to spend timing each row")
 given = parser.parse_args()
-if unknown := set(given.sections) - set(SECTIONS):
-    parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(SECTIONS)}")
+wanted = given.sections or ["timings", "counts"]
+if unknown := set(wanted) - {*SECTIONS, *GROUPS}:
+    parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(GROUPS | SECTIONS)}")
 
 # glibc would unmap a step's large buffers, and the next step's page faults would drown the ratios.
 for parameter, value in ((-8, 1), (-4, 0), (-1, 2**31 - 1)):  # one arena, no mmap, no trimming
     ctypes.CDLL(None).mallopt(parameter, value)
-device = jax.devices()[0].device_kind
+device = "the stand-in, whose times mean nothing" if standin.is_active() else None
 print(
-    f"jax {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+    f"jax {jax.__version__}, Python {platform.python_version()},",
+    f"{device or jax.devices()[0].device_kind}, {os.cpu_count()} cores",
 )
-for name in given.sections or SECTIONS:
+for name in (each for word in wanted for each in GROUPS.get(word, [word])):
+    if name in ("sass", "launches") and not importlib.util.find_spec("jax_cuda13_plugin"):
+        print(f"\n{name}: skipped, since it needs pip install 'hlosum[dev]'")
+        continue
+    start = time.monotonic()
     SECTIONS[name](given.only, given.seconds)
+    print(f"({name}: {time.monotonic() - start:.0f} s)", file=sys.stderr)
+targets.report()

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 import hlosum
-from benchmarks import peers, timing
-from benchmarks.workloads import chosen
+from benchmarks import peers, targets, timing
+from benchmarks.workloads import TRAINING, chosen
 from hlosum.dialects import compat
 from hlosum.formats.options import Options
 from hlosum.running.costs import peak_bytes

@@ -18,7 +18,7 @@ from hlosum.dialects.mlir import builder, contract
 from hlosum.dialects.mlir import module as mlir
 from hlosum.formats.sites import SiteTable
 
-_SMALL = 2**20  # elements
+_TINY, _SMALL = 2**14, 2**20  # elements
 _VIEWS = {"stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose"}
 
 
@@ -31,7 +31,7 @@ def length(table: SiteTable) -> int:
     sizes = table.column("size")
     if not len(sizes) or sizes.mean() > _SMALL:
         return 0
-    return 8 * min(int(sizes.max()), _SMALL)
+    return 8 * min(max(int(sizes.max()), _TINY), _SMALL)
 
 
 def separate(block: ir.Block, elements: int) -> None:

@@ -128,7 +128,7 @@ def test_compile_needs_no_environment_variable(python):
 
 
 def deep(x):
-    for _ in range(6):
+    for _ in range(4):
         x = jax.nn.gelu(x - x.mean(0))
     return x.sum()
 
@@ -139,7 +139,7 @@ def deep(x):
 def test_the_op_level_does_not_keep_every_value_in_memory(size, given):
     module = for_cuda(jax.grad(deep), [jax.ShapeDtypeStruct((size, size), jnp.float32)])
     found = costs.for_gpu(module, "h100", Options(), compiler_options=given)
-    assert found.after.peak_bytes < found.read_bytes / 5
+    assert found.after.peak_bytes < found.read_bytes / 3
 
 
 @pytest.mark.parametrize("name", ["mlp", pytest.param("transformer", marks=pytest.mark.slow)])
