@@ -1,4 +1,4 @@
-"""Measure hlosum against its targets, on JAX's default device: python -m benchmarks [SECTION ...]"""
+"""Measure the targets, on JAX's default device: python -m benchmarks [SECTION ...]"""
 
 import argparse
 import ctypes

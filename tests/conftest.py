@@ -31,6 +31,9 @@ def pytest_addoption(parser):
         default="cuda" if shutil.which("nvidia-smi") or standin.is_active() else "cpu",
         help="where programs run; cuda is the GPU, or else the stand-in",
     )
+    parser.addoption(
+        "--passed", type=Path, metavar="FILE", help="leave out what passed in this output of -rp"
+    )
 
 
 def pytest_configure(config):
@@ -53,6 +56,9 @@ def pytest_collection_modifyitems(config, items):
     on_cuda = config.option.platform == "cuda"
     elsewhere = {"cpu" if on_cuda else "gpu", "hardware" if standin.is_active() else "standin"}
     misfits = {item for item in items if any(map(item.get_closest_marker, elsewhere))}
+    if config.option.passed:
+        lines = set(config.option.passed.read_text().splitlines())
+        misfits |= {item for item in items if f"PASSED {item.nodeid}" in lines}
     config.hook.pytest_deselected(items=list(misfits))
     items[:] = [item for item in items if item not in misfits]
 
