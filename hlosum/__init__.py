@@ -19,7 +19,8 @@ __lazy_modules__ = [
     "hlosum.traces.trace",
     "hlosum.verdicts.bundles",
     "hlosum.verdicts.comparison",
-    "hlosum.verdicts.driver",
+    "hlosum.verdicts.determinism",
+    "hlosum.verdicts.nan",
 ]
 
 from hlosum.analysis.diff.traces import diff
@@ -37,7 +38,8 @@ from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace, load
 from hlosum.verdicts.bundles import capture, replay
 from hlosum.verdicts.comparison import compare
-from hlosum.verdicts.driver import check_determinism, find_nan
+from hlosum.verdicts.determinism import check_determinism
+from hlosum.verdicts.nan import find_nan
 from hlosum.version import __version__ as __version__
 
 __all__ = [

@@ -9,13 +9,7 @@ from typing import Any, NamedTuple
 from hlosum.errors import InputError
 from hlosum.formats import dtypes, limits, log
 from hlosum.formats.options import Options, Point
-from hlosum.formats.sites import FILTERED, NONE, Capture, Kind, Origin, Site, SiteTable
-
-UPDATED_IN_PLACE = "a small update of a large array in a loop: the array is recorded after the loop"
-UNINITIALISED = "uninitialised memory"
-UNUSED = "a library call's scratch or unused result"
-NOT_AN_ARRAY = "not an array of known shape and dtype"
-ON_HOST = "in host memory"
+from hlosum.formats.sites import NONE, Capture, Kind, Origin, Site, SiteTable, Skip
 
 _GUESSED_TRIPS, _GUESSED_ROWS = 64, 4096
 
@@ -74,10 +68,11 @@ class Survey:
         fault = self.options.fault
         self.points: tuple[Point, ...] = (*self.options.capture, *([fault] if fault else []))
 
-    def add(self, site: Site) -> int:
+    def add(self, site: Site, *, returned: bool = False) -> int:
+        """What the program returns is recorded whatever the filters say."""
         number = len(self.sites)
-        if site.has_records and not self._selects(number, (site.origin, *site.fused)):
-            site = site._replace(skip=FILTERED)
+        if site.has_records and not (returned or self._selects(number, (site.origin, *site.fused))):
+            site = site._replace(skip=Skip.FILTERED)
         self.sites.append(site)
         return number
 
@@ -93,7 +88,7 @@ class Survey:
         if loop.condition or loop.body:
             return [loop]
         for marker in (loop.enter, loop.next):
-            self.change(marker, skip=FILTERED)
+            self.change(marker, skip=Skip.FILTERED)
         return []
 
     def loops_around(self, number: int) -> list[int]:

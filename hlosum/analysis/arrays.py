@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.analysis.diff.pairs import EXACT, Mask, Tolerance
+from hlosum.analysis.diff.estimate import EXACT, Mask, Tolerance
+from hlosum.analysis.diff.pairs import same_shape
+from hlosum.analysis.diff.results import Outcome
+from hlosum.analysis.notes import Gap
+from hlosum.analysis.wording import count
 from hlosum.formats import dtypes, mixer, reference
 
 Array = NDArray[Any]
+Sizes = Set[tuple[int, int]]
+"""The sizes in which two sides' arguments differ, such as two batch sizes."""
+
+_OUTLIER = 10
+"""How many times beyond the tolerance one element has to be, to make its array differ."""
 
 
 class Difference(NamedTuple):
@@ -25,7 +34,7 @@ class Difference(NamedTuple):
 def corners(a: Array, b: Array) -> tuple[Array, Array] | None:
     """The leading corner that two arrays have in common."""
     if a.ndim != b.ndim:
-        return (a, b.reshape(a.shape)) if a.size == b.size else None
+        return (a, b.reshape(a.shape)) if same_shape(a.shape, b.shape) else None
     corner: Any = (*(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=True)), ...)
     return a[corner], b[corner]
 
@@ -54,18 +63,59 @@ def unequal(a: Array, b: Array) -> Mask:
 
 
 def differ(a: Array, b: Array, tolerance: Tolerance = EXACT) -> bool:
-    if (common := corners(a, b)) is None:
-        return True
-    changed = unequal(*common)
+    """Whether arrays of one shape differ: in any bit, or else by their error's root mean square,
+    or by one element that is far beyond the tolerance."""
+    changed = unequal(a, b)
     if not (tolerance and changed.any()):
         return bool(changed.any())
-    a, b = map(_wide, common)
-    allowed = tolerance.rtol * np.linalg.norm(a[np.isfinite(a)]) + tolerance.atol * a.size**0.5
-    return not np.linalg.norm(a[changed] - b[changed]) <= allowed
+    a, b = _wide(a), _wide(b)
+    with np.errstate(all="ignore"):
+        errors = np.abs(a[changed] - b[changed])
+        # A mask's fill value, the same on both sides, would make any error look small.
+        sizes = np.abs(a[np.isfinite(a) & (changed | (np.abs(a) < 2.0**mixer.HUGE_EXPONENT))])
+        rms, error = _rms(sizes, len(sizes)), _rms(errors, len(sizes))
+        each = tolerance.atol + tolerance.rtol * np.maximum(np.abs(a[changed]), rms)
+    return not (
+        error <= tolerance.atol + tolerance.rtol * rms and (errors <= _OUTLIER * each).all()
+    )
 
 
-def any_differ(a: Sequence[Array], b: Sequence[Array], tolerance: Tolerance = EXACT) -> bool:
-    return len(a) != len(b) or any(differ(*pair, tolerance) for pair in zip(a, b, strict=True))
+def _rms(sizes: Array, count: int) -> float:
+    """Scaled first, since the squares of a float64 can overflow or vanish."""
+    scale = sizes.max(initial=0) or 1
+    return float(scale * np.linalg.norm(sizes / scale) / np.sqrt(max(count, 1)))
+
+
+def judge(
+    a: Sequence[Array], b: Sequence[Array], tolerance: Tolerance = EXACT, sizes: Sizes = frozenset()
+) -> Outcome:
+    """Compare two sides' results. Where `sizes` explain their shapes, the overlap counts."""
+    if len(a) != len(b):
+        return Outcome(unlike=(count(len(a), "array"), str(len(b))))
+    outcome = Outcome()
+    for position, (ours, theirs) in enumerate(zip(a, b, strict=True)):
+        common = corners(ours, theirs)
+        kinds = [f"{each.dtype}{list(each.shape)}" for each in (ours, theirs)]
+        if same_shape(ours.shape, theirs.shape):
+            common = ours, theirs.reshape(ours.shape)
+        elif not sizes:
+            outcome |= Outcome(frozenset({position}), unlike=(kinds[0], kinds[1]))
+            continue
+        elif not (common and common[0].size and _follow(ours.shape, theirs.shape, sizes)):
+            gap = Gap.NO_OVERLAP(position=position, ours=kinds[0], theirs=kinds[1])
+            outcome |= Outcome(gaps=(gap,))
+            continue
+        if differ(*common, tolerance):
+            outcome |= Outcome(frozenset({position}))
+    return outcome
+
+
+def _follow(a: tuple[int, ...], b: tuple[int, ...], sizes: Sizes) -> bool:
+    """Whether each axis that differs does so as an argument's does, by ratio or by difference."""
+    return all(
+        m == n or any(m * j == n * i or m - n == i - j for i, j in sizes)
+        for m, n in zip(a, b, strict=True)
+    )
 
 
 def differences(a: Array, b: Array, where: Mask) -> Iterator[Difference]:

@@ -8,13 +8,15 @@ from dataclasses import replace
 from itertools import takewhile
 
 from hlosum import progress
-from hlosum.analysis import executions, ops, wording
+from hlosum.analysis import evidence, executions, ops, wording
 from hlosum.analysis.diff.blame import best_line
-from hlosum.analysis.diff.traces import CAUSES, diff
+from hlosum.analysis.diff.traces import diff
+from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
+from hlosum.analysis.notes import Checked, Gap, Remark, Symptom
 from hlosum.analysis.replicas import check_replicas
-from hlosum.analysis.report import Cause, Report
-from hlosum.formats.sites import FILTERED, Kind, Site
+from hlosum.analysis.report import CAUSES, Asks, Cause, Report
+from hlosum.formats.sites import Kind, Site, Skip
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
 
@@ -34,7 +36,7 @@ _SUSPECTS = [{op} for op in _REMEDIES]
 
 def remedy(site: Site, platform: str) -> str:
     names = set(ops.inside(site))
-    if "callback" in site.attributes:
+    if site.traits.calls_python:
         return _REMEDIES["callback"]
     if not site.dtype:  # XLA's logs have only the kernel's name to go by
         names = {op for op in _REMEDIES if op in site.origin.op.replace("-", "_")} or {
@@ -48,11 +50,12 @@ def remedy(site: Site, platform: str) -> str:
 
 def across_reruns(reruns: Iterable[Report]) -> Report:
     """Sum up the diffs between runs of one executable and their reruns."""
-    report = Report("same", "")
+    report = Report(Asks.SAMENESS)
     seen: dict[tuple[str, int], list[Cause]] = defaultdict(list)
-    total = differing = 0
+    total = differing = agreeing = 0
     for total, found in enumerate(reruns, 1):
         differing += found.verdict == "different"
+        agreeing += found.verdict == "same"
         if total == 1 or _weight(found) > _weight(report):
             report = found
         for cause in found.causes:
@@ -62,20 +65,18 @@ def across_reruns(reruns: Iterable[Report]) -> Report:
                 cause = replace(cause, record=best_line(cause.record, _SUSPECTS), remedy=advice)
             seen[cause.function, cause.record.site].append(replace(cause, times=total))
     causes = sorted(map(_merged, seen.values()), key=lambda c: (not c.certain, c.record.site))
-    report.causes, report.more_causes = causes[:CAUSES], len(causes[CAUSES:])
-    report.jump = None
-    report.notes = [note for note in report.notes if "rounding" not in note]
-    reruns_text = wording.count(total, "rerun")
+    reruns_text, symptom = wording.count(total, "rerun"), None
     if causes:
         where = wording.moment(causes[0].record)
-        report.summary = f"{where} differed in {causes[0].times} of {reruns_text}"
-    elif not total:
-        report.verdict, report.summary = "inconclusive", "no two runs had the same inputs"
+        symptom = Symptom.VARIED(where=where, times=causes[0].times, reruns=reruns_text)
     elif differing:
-        report.summary += f", in {differing} of {reruns_text}"
-    else:
-        report.summary = f"in each of {reruns_text}, {report.summary}"
-    return report
+        symptom = Symptom.RERUNS_DIFFER(symptom=report.symptom, times=differing, reruns=reruns_text)
+    each = report.evidence or Evidence(Gap.NO_RERUNS(), 0, 0, (Gap.NO_RERUNS(),))
+    checked = Checked.RERUNS_AGREE(reruns=reruns_text, checked=each.checked)
+    return replace(
+        report, symptom=symptom, evidence=Evidence(checked, total, agreeing, each.gaps), jump=None,
+        causes=causes[:CAUSES], more_causes=len(causes[CAUSES:]),
+    )  # fmt: skip
 
 
 def _weight(report: Report) -> tuple[bool, bool, bool]:
@@ -99,11 +100,15 @@ def of_saved(trace: Trace) -> Report:
         return reports[0]
     reports.append(across_reruns(_reruns(trace)))
     report = max(reports, key=lambda each: (each.verdict == "different", each.verdict == "same"))
-    report.notes += [f"Also: {other.summary}." for other in reports if other is not report]
-    if report.verdict == "same" and not trace.finished:
-        report.verdict = "inconclusive"
-        report.notes.append("The recording was cut off, or is still running.")
-    return report
+    report = report.remarking(
+        Remark.ALSO(note=note)
+        for other in reports
+        if other is not report
+        for note in other.notes[:1]
+    )
+    assert report.evidence is not None
+    gaps = (*report.evidence.gaps, *evidence.unrecorded(trace))
+    return replace(report, evidence=report.evidence._replace(gaps=gaps))
 
 
 def _reruns(trace: Trace) -> Iterator[Report]:
@@ -124,15 +129,15 @@ def _reruns(trace: Trace) -> Iterator[Report]:
         if report.verdict == "different" and not conflict:
             continue  # the inputs differ, so it is no rerun
         if report.causes and not execution[0].table.measured:
-            report.causes = [c for c in report.causes if c.kind != "argument" and c.certain]
-            report.following = 0
+            causes = [c for c in report.causes if c.kind != "argument" and c.certain]
+            report = replace(report, causes=causes, following=0)
         yield report
 
 
 def _arguments(part: Part) -> object:
     """Their checksums; or a key of its own, if some were not observed."""
     given = list(takewhile(ops.is_argument, part.table.sites))
-    if any(site.skip == FILTERED for site in given):
+    if any(site.skip == Skip.FILTERED for site in given):
         return part
     key = part.columns.checksum[part.columns.site < len(given)].tobytes()
     part.release()

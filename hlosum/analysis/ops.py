@@ -34,6 +34,7 @@ ELEMENTWISE = _set(
     "copy sharding_constraint reshard optimization_barrier reduce_precision"
 )
 
+_UNREPEATABLE = _set("custom_call rng infeed recv scatter select_and_scatter all_reduce")
 _SPELLINGS = {"broadcast_in_dim": "broadcast", "dot_general": "dot"}
 
 
@@ -46,6 +47,12 @@ def plain(op: str) -> str:
 def inside(site: Site) -> list[str]:
     """The ops that make a site's value: a kernel has several."""
     return [plain(origin.op) for origin in site.fused or (site.origin,)]
+
+
+def may_vary(site: Site) -> bool:
+    """Whether sound hardware can give it other results for the same inputs."""
+    names = inside(site) + ([] if site.dtype else ["custom_call"])
+    return site.traits.calls_python or not _UNREPEATABLE.isdisjoint(names)
 
 
 def is_argument(site: Site) -> bool:

@@ -13,16 +13,18 @@ from dataclasses import replace
 import numpy as np
 
 from hlosum import progress
-from hlosum.analysis import executions, ops, wording
-from hlosum.analysis.diff import roots
+from hlosum.analysis import evidence, executions, ops, wording
+from hlosum.analysis.diff import results, roots
 from hlosum.analysis.diff.blame import Blame
-from hlosum.analysis.diff.pairs import Alignment, Mask, Pairs
-from hlosum.analysis.diff.traces import CAUSES
+from hlosum.analysis.diff.estimate import Mask
+from hlosum.analysis.diff.pairs import Alignment, Pairs
+from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
-from hlosum.analysis.flow import Flow
-from hlosum.analysis.report import Cause, Coverage, Report
+from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
+from hlosum.analysis.report import CAUSES, Asks, Cause, Coverage, Report
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import NONE, Kind, Site, SiteTable
+from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record, record_at
 from hlosum.traces.trace import Trace
 
@@ -33,25 +35,33 @@ _UNORDERED_ON_GPU = frozenset({"scatter", "select_and_scatter"})
 def check_replicas(given: Trace | StrPath) -> Report:
     """Name the device that disagrees with its replicas, in a trace or a recorded folder."""
     trace = executions.as_trace(given)
-    report, check = Report("same", "", a=trace), _Check(trace)
-    for execution in progress.shown(executions.executions(trace), "Comparing replicas"):
+    report, check, calls = (
+        Report(Asks.SAMENESS, a=trace),
+        _Check(trace),
+        executions.executions(trace),
+    )
+    examined = 0
+    for execution in progress.shown(calls, "Comparing replicas"):
         if causes := check.execution(execution):
-            report.causes, report.more_causes = causes[:CAUSES], len(causes[CAUSES:])
-            report.verdict, first = "different", causes[0]
-            who = " or ".join(f"device {device}" for device in first.devices)
-            report.summary = f"{who} disagrees with its replicas at {wording.place(first.record)}"
-            report.summary += f", in {executions.described([execution])}"
+            symptom = Symptom.DEVICE_DISAGREES(
+                who=" or ".join(f"device {device}" for device in causes[0].devices),
+                where=wording.place(causes[0].record),
+                when=f", in {executions.described([execution])}",
+            )
+            more = len(causes[CAUSES:])
+            report = replace(report, symptom=symptom, causes=causes[:CAUSES], more_causes=more)
             break
+        examined += not check.gaps
     else:
-        if not check.compared:
-            report.notes.append("The trace has no value that several devices must share.")
-        if not trace.finished or check.lost:
-            report.notes.append("The trace is incomplete.")
-        report.verdict = "inconclusive" if report.notes else "same"
-        report.summary = f"{wording.count(check.compared, 'record')} must match a replica's, and do"
-        report.notes.append("Sharded values have no replica: check_determinism reruns them.")
-    report.coverage = Coverage(check.compared)
-    return report
+        gaps = [
+            *evidence.unrecorded(trace),
+            *check.gaps,
+            *[Gap.NO_REPLICAS()] * (not check.compared),
+        ]
+        checked = Checked.REPLICAS_AGREE(records=wording.count(check.compared, "record"))
+        found = Evidence(checked, len(calls) + len(trace.missed), examined, tuple(gaps))
+        report = replace(report, evidence=found).remarking([Remark.SHARDED()])
+    return replace(report, coverage=Coverage(check.compared))
 
 
 class _Rules:
@@ -90,19 +100,21 @@ class _Rules:
 class _Check:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._rules = trace, dict[SiteTable, _Rules]()
-        self.compared, self.lost = 0, False
+        self.compared, self.gaps = 0, dict[Note, None]()
 
     def execution(self, execution: Execution) -> list[Cause]:
         parts, table = {part.device: part for part in execution}, execution[0].table
         if len(parts) < 2:
             return []
+        if not results.all_recorded(table):
+            self.gaps[Gap.RESULT_UNSEEN()] = None
         if table not in self._rules:
             self._rules[table] = _Rules(table, self._trace.provenance.get("platform", ""))
         rules = self._rules[table]
         alarms: dict[tuple[int, tuple[int, ...]], list[tuple[int, int, int, Cause]]] = {}
         for a, b in rules.partners(list(parts)):
             with executions.visiting(self._trace, parts[a], parts[b]):
-                self.lost |= bool(parts[a].lost or parts[b].lost)
+                self.gaps |= dict.fromkeys([Gap.LOST()] * bool(parts[a].lost or parts[b].lost))
                 pairs = Pairs(rules.alignment, parts[a], parts[b])
                 for index, cause in self._between(pairs, rules, rules.declared(a, b)):
                     key = cause.record.site, cause.record.iteration
@@ -114,7 +126,7 @@ class _Check:
 
     def _between(self, pairs: Pairs, rules: _Rules, declared: Mask) -> list[tuple[int, Cause]]:
         table, onset = pairs.alignment.a, roots.onset(pairs, pairs.differs)
-        found, free = roots.Roots(pairs, [onset]), rules.free & ~declared
+        found, free = roots.Roots(pairs.alignment, [onset]), rules.free & ~declared
         unseen = free & found.through
         first = onset.times(len(free))
         by_design = found.graph.spread(

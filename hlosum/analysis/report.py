@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from hlosum.analysis import wording
 from hlosum.analysis.diff.pairs import Pairs
+from hlosum.analysis.evidence import Evidence
+from hlosum.analysis.notes import Note, Remark
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Origin
@@ -20,6 +23,15 @@ from hlosum.traces.trace import Trace
 
 STATUS = {"same": 0, "clean": 0, "different": 1, "found": 1, "inconclusive": 3}
 """Each verdict's exit status."""
+CAUSES = 20
+"""Root causes that a report lists. The others are counted."""
+
+
+class Asks(Enum):
+    """A kind of question, with its all-clear and its alarm."""
+
+    SAMENESS = "same", "different"
+    HEALTH = "clean", "found"
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,7 @@ class Cause:
 
     kind: str
     """Of a difference: `op`, `argument`, `constant`, `edit`, `memory` or `replica`.
-    Of a non-finite value: `invalid`, `overflow`, `pole`, `argument` or `constant`."""
+    Of a non-finite value: `invalid`, `overflow`, `pole`, `index`, `argument` or `constant`."""
     record: Record
     why: str
     """One sentence."""
@@ -39,12 +51,17 @@ class Cause:
     """None where they could not all be compared."""
     error: float | None = None
     """The estimated relative error."""
-    certain: bool = True
-    """False where the evidence leaves other candidates open."""
+    certain: bool = False
+    """Whether it was confirmed by experiment, or the records leave no other candidate."""
     suspects: tuple[Origin, ...] = ()
     """Ops just before it that were not observed or not compared."""
     chain: tuple[Record, ...] = ()
     """In program order: an inf, and the NaN that came of it."""
+    entry: tuple[Record, ...] = ()
+    """For a non-finite argument: the first op to compute with it, and the last to let it past."""
+    element: int | None = None
+    bit: int | None = None
+    """Of a single flipped bit. `element` is a row-major index."""
     devices: tuple[int, ...] = ()
     """The devices at fault, or those that it could be."""
     times: int = 0
@@ -68,15 +85,24 @@ class Coverage:
     executions: int = 0
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """The answer. Print it."""
+    """The answer. Print it.
 
-    verdict: str
-    summary: str
+    Its verdict is never set. A `symptom` makes it an alarm, `evidence` that suffices makes it an
+    all-clear, and anything else is inconclusive.
+    """
+
+    asks: Asks
+    symptom: Note | None = None
+    evidence: Evidence | None = None
     causes: list[Cause] = field(default_factory=list)
     """Independent root causes, the culprit first."""
-    notes: list[str] = field(default_factory=list)
+    remarks: tuple[Note, ...] = ()
+    alternatives: Sequence[Cause] = ()
+    """What to try next, if an experiment does not confirm the culprit."""
+    fix: dict[str, Any] | None = None
+    """From `bisect`: compiler options that were seen to cure it."""
     more_causes: int = 0
     """Root causes left off the list."""
     following: int = 0
@@ -94,7 +120,46 @@ class Report:
     """Goes through the matched records of every execution and device, one at a time."""
     culprit_pairs: Callable[[], Pairs | None] = lambda: None
     """The matched records of the culprit's execution and device, or else of the first."""
-    write_reproducer: Callable[[Path], None] | None = None
+    write_reproducer: Callable[[Report, Path], None] | None = None
+
+    @property
+    def verdict(self) -> str:
+        clear, alarm = self.asks.value
+        if self.symptom:
+            return alarm
+        return clear if self.evidence and self.evidence.suffices else "inconclusive"
+
+    @property
+    def summary(self) -> str:
+        seeded = ", on seeded inputs" * (self.seed is not None)
+        if self.symptom:
+            return f"{self.symptom}{seeded}"
+        if self.evidence and self.evidence.suffices:
+            return f"{self.evidence.checked}{seeded}"
+        return "what was observed does not settle it"
+
+    @property
+    def notes(self) -> list[str]:
+        """What was not observed, then the remarks, in words."""
+        gaps = self.evidence.gaps if self.evidence else ()
+        seeded = [Remark.SEEDED(seed=self.seed)] * (self.seed is not None and bool(self.symptom))
+        return list(dict.fromkeys(map(str, (*gaps, *seeded, *self.remarks))))
+
+    @property
+    def seed(self) -> str | None:
+        """Where a module ran on made-up inputs."""
+        seeds = (trace.provenance.get("seed") for trace in (self.a, self.b) if trace)
+        return next((seed for seed in seeds if seed is not None), None)
+
+    def blaming(self, causes: list[Cause]) -> Report:
+        """A copy with other causes, whose summary names the first."""
+        where = wording.moment(causes[0].record)
+        symptom = self.symptom and self.symptom.kind(**dict(self.symptom.facts, where=where))
+        return replace(self, symptom=symptom, causes=causes)
+
+    def remarking(self, remarks: Iterable[Note]) -> Report:
+        """A copy with more remarks."""
+        return replace(self, remarks=(*self.remarks, *remarks))
 
     @property
     def first(self) -> Record | None:
@@ -107,7 +172,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         names = "verdict first summary causes more_causes following first_difference jump"
-        names += " coverage observer_effect notes"
+        names += " coverage observer_effect notes fix"
         return {name: _jsonable(getattr(self, name)) for name in names.split()}
 
     def to_json(self) -> str:
@@ -122,7 +187,7 @@ class Report:
                 "a reproducer needs the program, and a trace does not hold it: "
                 "use compare, find_nan or check_determinism on the function or the module"
             )
-        self.write_reproducer(Path(directory))
+        self.write_reproducer(self, Path(directory))
         return Path(directory)
 
     def __str__(self) -> str:

@@ -54,12 +54,15 @@ def report(report: Report) -> str:
         lines += ["", *_cause(report.causes[0])]
     if others := report.causes[1:]:
         lines += ["", f"{count(len(others) + report.more_causes, 'other cause')}:"]
-        lines += [f"  {_brief(cause)}" for cause in others[:_LISTED]]
+        lines += [
+            f"  {_brief(cause)}{'' if cause.certain else ', not certain'}"
+            for cause in others[:_LISTED]
+        ]
         lines += ["  ..."] if len(others) > _LISTED else []
     rest = []
     if report.first_difference:
         rest += [f"First bit difference: {_brief(report.first_difference)}"]
-    if report.jump:
+    if report.jump and report.jump.record != report.first:
         rest += [f"First large jump: {_brief(report.jump)}"]
     if report.following:
         rest += [f"{count(report.following, 'later record')} only followed."]
@@ -71,7 +74,6 @@ def report(report: Report) -> str:
 def _brief(cause: Cause) -> str:
     facts = [] if cause.error is None else [_error(cause.error)]
     facts += [f"in {count(cause.times, 'rerun')}"] if cause.times else []
-    facts += [] if cause.certain else ["not certain"]
     return moment(cause.record) + (f" ({', '.join(facts)})" if facts else "")
 
 
@@ -97,8 +99,14 @@ def _cause(cause: Cause) -> Iterator[str]:
     rows += [("fused", listed(map(place, record.fused)) if len(record.fused) > 1 else "")]
     rows += [("suspects", listed(map(place, cause.suspects)))]
     rows += [("NaN" if link.nan_count else "inf", moment(link)) for link in cause.chain]
+    rows += [("through", _line(link)) for link in cause.entry]
+    rows += [("certain", "" if cause.certain else "no")]
     rows += [("remedy", cause.remedy)]
     yield from (f"    {label:<9}{text}" for label, text in rows if text)
+
+
+def _line(record: Record) -> str:
+    return f"{moment(record)}: {record.text}" if record.text else moment(record)
 
 
 def _value(record: Record) -> str:

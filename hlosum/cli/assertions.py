@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,17 @@ import pytest
 
 import hlosum
 from hlosum.analysis import executions
+from hlosum.analysis.diff.estimate import Tolerance
+from hlosum.analysis.diff.traces import Diff
 from hlosum.analysis.report import Report
 from hlosum.errors import InputError
 from hlosum.formats.options import Options
 from hlosum.formats.sites import Origin, SiteTable
-from hlosum.running.subjects import Call
+from hlosum.running.plain import with_plain
+from hlosum.running.subjects import Call, Subject
 from hlosum.traces.trace import Trace
+from hlosum.verdicts import driver
+from hlosum.verdicts.stored import Stored
 
 _NAME_LENGTH = 80
 
@@ -56,19 +60,19 @@ class Assertions:
         atol: float | None = None,
         **keywords: Any,
     ) -> Report:
-        """Every record agrees with this test's stored trace: in each bit, or within a tolerance.
+        """The run agrees with this test's stored trace: in each bit, or within a tolerance.
 
         `golden` names one of several in a test, which are otherwise numbered in order.
         """
         __tracebackhide__ = True
         path = self._path(golden)
         shown = _relative(path, self._test.config.rootpath)
-        run = _runner(function, args, keywords)
+        tolerance, run = Tolerance(rtol or 0.0, atol or 0.0), _Run(function, args, keywords)
         if self._test.config.getoption(self._option) and path not in self._updated:
             self._updated.add(path)
-            trace = run()
+            trace = run.trace()
             advice = f"{shown} was not written: two runs must agree to make a golden trace."
-            report = _passed(hlosum.diff(trace, run(), rtol=rtol, atol=atol), advice)
+            report = _passed(run.against(trace, tolerance), advice)
             if not _holds(path, trace):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _portable(trace, self._test.config.rootpath).save(path)
@@ -77,11 +81,9 @@ class Assertions:
         command = f"pytest {self._option}"
         if not path.exists():
             raise AssertionError(f"there is no golden trace {shown}: make it with {command}")
-        advice = f"If that is intended, replace it with {command}"
-        return _passed(
-            hlosum.diff(run(), path, rtol=rtol, atol=atol),
-            f"Trace a is this run, and b is {shown}. {advice}",
-        )
+        report = run.against(hlosum.load(path), tolerance)
+        why = "If that is intended, replace it" if report.symptom else "Make it again"
+        return _passed(report, f"Trace a is this run, and b is {shown}. {why} with {command}")
 
     def _path(self, golden: str | None) -> Path:
         # A node id would change with pytest's root folder, and with xdist's groups.
@@ -108,16 +110,29 @@ def _file_name(text: str) -> str:
     return text if safe == text else f"{safe}.{digest}"
 
 
-def _runner(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Trace]:
+class _Run:
+    """What is held against a golden trace: a live program, or a trace of one."""
 
-    if executions.is_trace(function):
-        if args or keywords:
+    def __init__(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._function, self._call = function, Call(function, args, dict(keywords))
+        if executions.is_trace(function) and (args or keywords):
             raise InputError("a trace has run already: give its arguments and options to that run")
-        return partial(executions.as_trace, function)
 
-    call = Call(function, args, keywords)
-    observed = cache(lambda: call.subject().observed(Options(**call.options)))
-    return lambda: observed()()[1]
+    @cached_property
+    def _subject(self) -> Subject:
+        return self._call.subject()
+
+    def trace(self) -> Trace:
+        if executions.is_trace(self._function):
+            return executions.as_trace(self._function)
+        trace = self._subject.observed(Options(**self._call.options))()[1]
+        return with_plain(trace, self._subject.plain() or [])
+
+    def against(self, golden: Trace, tolerance: Tolerance) -> Report:
+        if executions.is_trace(self._function):
+            return Diff(self.trace(), golden, tolerance).report()
+        stored = Stored(self._subject, golden, tolerance)
+        return driver.ask(stored, Options(**self._call.options, version=stored.options.version))
 
 
 def _holds(path: Path, trace: Trace) -> bool:
@@ -128,7 +143,7 @@ def _holds(path: Path, trace: Trace) -> bool:
     except (FileNotFoundError, InputError):
         return False
     ours, theirs = (
-        [(part.table.fingerprint, part.table.options) for part in each.parts]
+        [(part.table.fingerprint, part.table.options, part.plain is None) for part in each.parts]
         for each in (trace, stored)
     )
     return report.verdict == "same" and ours == theirs

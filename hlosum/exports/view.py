@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from hlosum.analysis.diff.pairs import BITS, Pairs
 from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.executions import as_trace
-from hlosum.analysis.flow import Flow
 from hlosum.analysis.nan.search import nan_origin
 from hlosum.analysis.report import Report
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.traces.columns import Columns, Ints
+from hlosum.traces.flow import Flow
 from hlosum.traces.part import Part
 from hlosum.traces.record import Record, record_at
 from hlosum.traces.rows import Rows

@@ -34,6 +34,10 @@ class DType:
         return self.mantissa is not None
 
     @property
+    def overflows_to_nan(self) -> bool:
+        return self.special in ("fn", "fnuz")
+
+    @property
     def mask(self) -> int:
         return (1 << self.bits) - 1
 
@@ -99,6 +103,7 @@ ALL = (
 """New types go last: a type's position numbers its kernels in stored modules."""
 
 BY_NAME = {dtype.name: dtype for dtype in ALL}
+NUMBERS = {dtype.name: number for number, dtype in enumerate(ALL)}
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
 BY_HLO = {dtype.hlo: dtype for dtype in ALL}
 

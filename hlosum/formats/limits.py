@@ -18,7 +18,13 @@ SITES = 8_000_000
 """Sites in one program, counting a function's once for each call of it."""
 
 LOG_ROWS = 2**24
-"""Rows of one log (1.4 GiB). A longer run overflows, and its trace is incomplete."""
+"""Rows of one log (2 GiB). A longer run overflows, and its trace is incomplete."""
+
+DECODED_BYTES = 2**32
+"""The largest value in which a flipped bit is looked for. The search takes seconds there."""
+
+REPAIR_BYTES = 2**28
+"""The largest value, over all its trips, that is given to the other side to confirm a culprit."""
 
 FILE_BYTES = 2**31 - 1
 """A module, or a site table once decompressed: what protobuf can address."""

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from hlosum.errors import InputError, LimitError, later_version
 from hlosum.formats import limits, protos
-from hlosum.formats.sites import NONE, Capture, Kind, Origin, Site, SiteTable
+from hlosum.formats.sites import NONE, Capture, Kind, Origin, Site, SiteTable, Skip, Traits
 from hlosum.formats.stored_sites import StoredOrigins, StoredSites
 
 VERSION = 2
@@ -24,12 +24,15 @@ _PB = protos.messages(
         "Ints": "repeated int64 values = 1",
         "Capture": "int64 site = 1; int64 word = 2; int32 stored_bits = 3;"
         "repeated int32 minor_to_major = 4",
+        "Traits": "bool calls_python = 1; repeated Ints axes = 2; string narrow_dtype = 3;"
+        "uint32 narrow_op = 4",
         "SiteTable": "uint32 version = 1; string name = 2; string level = 3;"
         "repeated sint64 results = 4; uint64 capacity = 5; bool exact = 6; string fingerprint = 7;"
         "string schedule = 8; string options = 9; string algorithm = 10;"
         "repeated Capture captures = 11; uint64 capture_rows = 12; repeated string strings = 13;"
         "repeated Ints shapes = 14; repeated Ints fusions = 15; repeated bytes rows = 16;"
-        "bytes origins = 17; bytes sites = 18; bytes operands = 19",
+        "bytes origins = 17; bytes sites = 18; bytes operands = 19;"
+        "repeated string skips = 20; repeated Traits traits = 21",
     },
 )
 _SCALARS = (
@@ -45,7 +48,10 @@ def encode(table: SiteTable) -> bytes:
     fusions: dict[tuple[Origin, ...], int] = {}
     rows: dict[bytes, int] = {}
     pools: dict[str, Any] = {"origin": origins, "shape": shapes, "fused": fusions, "known": rows}
-    pools |= {"replicas": shapes} | dict.fromkeys(("dtype", "attributes", "skip"), strings)
+    pools |= {"replicas": shapes} | dict.fromkeys(("dtype", "attributes"), strings)
+    skips: dict[Skip, int] = {}
+    traits: dict[Traits, int] = {}
+    pools |= {"skip": skips, "traits": traits}
     columns: dict[str, Any] = _transpose(Site._fields, table.sites)
     operands = list(chain.from_iterable(columns["operands"]))
     columns["operands"] = list(map(len, columns["operands"]))
@@ -64,6 +70,10 @@ def encode(table: SiteTable) -> bytes:
         shapes=[_PB.Ints(values=shape) for shape in shapes],
         fusions=fused,
         rows=list(rows),
+        skips=[skip.name for skip in skips],
+        traits=[
+            each._asdict() | {"axes": [{"values": axes} for axes in each.axes]} for each in traits
+        ],
         origins=np.array(origin_columns, "<i4").tobytes(),
         sites=np.array(list(columns.values()), "<i4").tobytes(),
         operands=np.array(operands, "<i4").tobytes(),
@@ -87,7 +97,7 @@ def decode(data: bytes) -> SiteTable:
         return _from_message(message)
     except InputError:
         raise
-    except (zlib.error, DecodeError, ValueError, IndexError) as error:
+    except (zlib.error, DecodeError, ValueError, LookupError) as error:
         raise InputError(f"the site table is damaged ({error})") from None
 
 
@@ -122,11 +132,12 @@ def _from_message(message: Any) -> SiteTable:
         "fused": [tuple(origins[i] for i in fusion.values) for fusion in message.fusions],
         "known": list(message.rows),
         **dict.fromkeys(("shape", "replicas"), shapes),
-        **dict.fromkeys(("dtype", "attributes", "skip"), strings),
+        **dict.fromkeys(("dtype", "attributes"), strings),
         **dict.fromkeys(("per_device", "conditional", "collective"), (False, True)),
     }
     edges = np.frombuffer(message.operands, "<i4")
-    sites = StoredSites(_columns(message.sites, Site._fields), pools, edges)
+    columns, own = _READERS[message.version](message)
+    sites = StoredSites(columns, pools | own, edges)
     table = SiteTable(
         sites=sites,
         results=tuple(message.results),
@@ -140,6 +151,49 @@ def _from_message(message: Any) -> SiteTable:
     if not all(NONE <= result < len(sites) for result in table.results):
         raise ValueError("a result is not a site")
     return table
+
+
+def _read_version_2(message: Any) -> tuple[Any, dict[str, Any]]:
+    """The sites' columns, and the pools that differ between versions."""
+    traits = [
+        Traits(
+            each.calls_python,
+            tuple(tuple(x.values) for x in each.axes),
+            each.narrow_dtype,
+            each.narrow_op,
+        )
+        for each in message.traits
+    ]
+    pools = {"skip": [Skip[name] for name in message.skips], "traits": traits}
+    return _columns(message.sites, Site._fields), pools
+
+
+def _read_version_1(message: Any) -> tuple[Any, dict[str, Any]]:
+    """It has a sentence for each skip, and no column of traits."""
+    columns = _columns(message.sites, Site._fields[:-1])
+    calls_python = np.array(["callback" in text for text in message.strings], np.int32)
+    traits = calls_python[columns[Site._fields.index("attributes")]]
+    skips = [_VERSION_1_SKIPS.get(text, Skip.NOT_ENTERED) for text in message.strings]
+    return np.vstack([columns, traits]), {"skip": skips, "traits": [Traits(), Traits(True)]}
+
+
+_READERS = {1: _read_version_1, 2: _read_version_2}
+_VERSION_1_SKIPS = {
+    "": Skip.NOT,
+    "left out by a filter": Skip.FILTERED,
+    "handed on unchanged by control flow": Skip.HANDED_ON,
+    "a small update of a large array in a loop: the array is recorded after the loop": (
+        Skip.UPDATED_IN_PLACE
+    ),
+    "uninitialised memory": Skip.UNINITIALISED,
+    "a library call's scratch or unused result": Skip.UNUSED,
+    "not an array of known shape and dtype": Skip.NOT_AN_ARRAY,
+    "in host memory": Skip.ON_HOST,
+    "in flight: its result is recorded when it is done": Skip.IN_FLIGHT,
+    "XLA compiled this loop or call into one kernel: its results are recorded": Skip.ONE_KERNEL,
+    "the kernel may overwrite this input in place": Skip.MAY_BE_OVERWRITTEN,
+    "XLA does not read an input that the thunk overwrites": Skip.UNREAD_BY_XLA,
+}
 
 
 def _columns(data: bytes, fields: Sequence[str]) -> Any:

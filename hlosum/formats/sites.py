@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,13 +14,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.formats import log
+from hlosum.formats import dtypes, log
 
 NONE = -1
 ARGUMENT = "argument"
-FILTERED = "left out by a filter"
-RECOMPUTED = "XLA computes this again to save memory: its first result is recorded"
-HANDED_ON = "handed on unchanged by control flow"
+
+
+class Skip(StrEnum):
+    """Why a site has no records. Tables store the name."""
+
+    NOT = ""
+    FILTERED = "left out by a filter"
+    RECOMPUTED = "XLA computes this again to save memory: its first result is recorded"
+    HANDED_ON = "handed on unchanged by control flow"
+    UPDATED_IN_PLACE = (
+        "a small update of a large array in a loop: the array is recorded after the loop"
+    )
+    UNINITIALISED = "uninitialised memory"
+    UNUSED = "a library call's scratch or unused result"
+    NOT_AN_ARRAY = "not an array of known shape and dtype"
+    UNREADABLE = "an array with a dynamic shape, a tiled layout or an unknown dtype"
+    ON_HOST = "in host memory"
+    NOT_ENTERED = "the inside of this op is not entered; its results are recorded"
+    IN_FLIGHT = "in flight: its result is recorded when it is done"
+    ONE_KERNEL = "XLA compiled this loop or call into one kernel: its results are recorded"
+    MAY_BE_OVERWRITTEN = "the kernel may overwrite this input in place"
+    UNREAD_BY_XLA = "XLA does not read an input that the thunk overwrites"
 
 
 class Kind(IntEnum):
@@ -56,6 +75,32 @@ class Origin(NamedTuple):
     text: str = ""
 
 
+class Traits(NamedTuple):
+    """What the verdicts need of an op's attributes."""
+
+    calls_python: bool = False
+    axes: tuple[tuple[int, ...], ...] = ()
+    """At op level, the lists of numbers that `AXES` names for the op."""
+    narrow_dtype: str = ""
+    narrow_op: int = 0
+    """In a kernel: the first type in it that has a NaN and no inf, and its op among `fused`."""
+
+
+AXES = {
+    "stablehlo.transpose": ("permutation",),
+    "stablehlo.reverse": ("dimensions",),
+    "stablehlo.reduce": ("dimensions",),
+    "stablehlo.broadcast_in_dim": ("broadcast_dimensions",),
+    "stablehlo.concatenate": ("dimension",),
+    "stablehlo.slice": ("start_indices", "limit_indices", "strides"),
+    "stablehlo.gather": ("start_index_map",),
+    "stablehlo.dot_general": (
+        *("lhs_batching_dimensions", "rhs_batching_dimensions"),
+        *("lhs_contracting_dimensions", "rhs_contracting_dimensions"),
+    ),
+}
+
+
 class Site(NamedTuple):
     """One value of the program. Its id is its position in `SiteTable.sites`, in program order."""
 
@@ -69,8 +114,8 @@ class Site(NamedTuple):
     result: int = 0
     """Which result of its op it is, or which argument."""
     attributes: str = ""
-    skip: str = ""
-    """Why it has no records; empty if it has."""
+    """For people to read, and to tell two ops apart. Logic goes by `traits`."""
+    skip: Skip = Skip.NOT
     fused: tuple[Origin, ...] = ()
     """At kernel level, the source ops inside the kernel, producers first."""
     follows: int = NONE
@@ -85,6 +130,7 @@ class Site(NamedTuple):
     """Whether it depends on other devices' operands too."""
     replicas: tuple[int, ...] = ()
     """A label for each device: those with one label must hold the same bits. Empty if unknown."""
+    traits: Traits = Traits()
 
     @property
     def is_marker(self) -> bool:
@@ -97,6 +143,10 @@ class Site(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def dtype_number(self) -> int:
+        return dtypes.NUMBERS.get(self.dtype, NONE)
 
 
 class Sites(Sequence[Site]):
@@ -174,6 +224,12 @@ class SiteTable:
         operands = [site.operands for site in self.sites]
         users = np.repeat(np.arange(len(operands)), np.fromiter(map(len, operands), np.int64))
         return np.fromiter(chain.from_iterable(operands), np.int64), users
+
+    @cached_property
+    def operands(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where each site's operands start, with one more for the end; and all of them."""
+        operands, users = self.edges()
+        return users.searchsorted(np.arange(len(self.sites) + 1)), operands
 
     @cached_property
     def depth(self) -> NDArray[np.int64]:

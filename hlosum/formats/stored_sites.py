@@ -84,6 +84,8 @@ class StoredSites(Sites):
         kind = self._columns["kind"]
         if name == "has_records":
             found = (self._each("skip", bool) == 0) & ~np.isin(kind, UNRECORDED)
+        elif name == "dtype_number":
+            found = self._each("dtype", lambda dtype: dtypes.NUMBERS.get(dtype, NONE))
         else:
             found = self._each("shape", math.prod) if name == "size" else self._columns[name]
         return found.astype(np.int64)

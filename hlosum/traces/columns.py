@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -94,9 +95,42 @@ class Columns:
 
     @cached_property
     def sketch(self) -> NDArray[np.float32]:
-        """`BUCKETS` signed sums of the finite elements. The distance between two sketches
-        estimates the distance between the values, and the length of one the value's norm."""
+        """Weighted sums of the elements, from which the distance of two values is estimated."""
         return self._gather(self.table.rows.sketch.of)
+
+    @cached_property
+    def size(self) -> Ints:
+        return self.table.column("size")[self.site]
+
+    @cached_property
+    def dtype(self) -> Ints:
+        """Positions in `dtypes.ALL`."""
+        return self.table.column("dtype_number")[self.site]
+
+    @cached_property
+    def largest(self) -> NDArray[np.float64]:
+        """The largest finite magnitude, or 0."""
+        return np.nan_to_num(np.maximum(abs(self.min), abs(self.max)))
+
+    @cached_property
+    def set_aside(self) -> NDArray[np.uint32]:
+        """A checksum of the elements that the sketch leaves out. Version 1 has none."""
+        return self._gather(log.SET_ASIDE.of)[:, 0]
+
+    @cached_property
+    def rms(self) -> NDArray[np.float64]:
+        """Of the finite elements. NaN where there are none, or the row does not tell."""
+        if log.SUM_OF_SQUARES not in self.table.rows.fields:
+            return np.full(len(self), np.nan)
+        squares = self._gather(log.SUM_OF_SQUARES.of)[:, 0]
+        fits = (self.largest == 0) | ((self.largest > 1e-150) & np.isfinite(squares))
+        with np.errstate(all="ignore"):
+            rms = np.sqrt(squares / (self.size - self.nan_count - self.inf_count))
+        return np.where(fits, rms, np.nan)
+
+    @property
+    def rows(self) -> log.Words:
+        return self._gather(np.asarray)
 
     def extreme(self, word: int, result: Any) -> NDArray[Any]:
         """The minimum or the maximum, as `result`: float64, or `object` for exact numbers."""
@@ -104,13 +138,9 @@ class Columns:
         values = np.full(len(self), None if result is object else np.nan, result)
         if not self.table.measured:
             return values
-        finite = self.table.column("size")[self.site] > self.nan_count + self.inf_count
-        present, inverse = np.unique(self.site, return_inverse=True)
-        names, name_of = np.unique(
-            [self.table.sites[i].dtype for i in present.tolist()], return_inverse=True
-        )
-        for i, name in enumerate(names):
-            dtype, chosen = dtypes.BY_NAME[name].part, finite & (name_of[inverse] == i)
+        finite = self.size > self.nan_count + self.inf_count
+        for i in np.flatnonzero(np.bincount(self.dtype)).tolist():
+            dtype, chosen = dtypes.ALL[i].part, finite & (self.dtype == i)
             codes = mixer.code_of_key(reference.NUMPY, dtype, keys[chosen] & dtype.mask)
             exact = np.float64 if dtype.is_float else np.int64 if dtype.signed else np.uint64
             values[chosen] = numbers = reference.numbers(codes, dtype).astype(exact)
@@ -126,6 +156,13 @@ class Columns:
         known = np.flatnonzero(self._row < 0)
         values[known] = pick(self._known)[self._row[known]]
         return np.asarray(values)
+
+
+def of_rows(table: SiteTable, sites: Sequence[int], rows: log.Words) -> Columns:
+    """Records that come from no log: one row for each of `sites`, which are outside any loop."""
+    frames = Frames(*np.array([[NONE], [0], [0]]))
+    site, frame = np.array(sites, np.int64), np.zeros(len(sites), np.int64)
+    return Columns(table, frames, site, frame, rows, rows[:0], np.arange(len(sites)))
 
 
 def decode(table: SiteTable, rows: log.Words) -> Columns:

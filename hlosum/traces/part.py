@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from hlosum.formats import dtypes, log
 from hlosum.formats.sites import SiteTable
 from hlosum.traces import columns
+from hlosum.traces.function import Function
 
 
 class Span(NamedTuple):
@@ -41,6 +42,8 @@ class Part:
     spans: list[Span] = field(default_factory=list)
     plain: log.Words | None = None
     """A row for each of `table.results` as the unobserved program gave it, if that was run."""
+    function: Function | None = None
+    """In a recording: which of the job's functions ran. Its name is the table's."""
 
     @cached_property
     def words(self) -> log.Words:

@@ -47,6 +47,7 @@ class Record:
     operands: tuple[int, ...] = ()
     fused: tuple[Origin, ...] = ()
     reread: str | None = None
+    rms: float | None = field(default=None, compare=False)
 
     @property
     def phase(self) -> str:
@@ -76,10 +77,11 @@ def make_records(part: Part, chosen: Columns) -> list[Record]:
     """The records of `chosen`, a selection from `part.columns`."""
     counts = (chosen.checksum, chosen.nan_count, chosen.inf_count, chosen.zero_count)
     extremes = (chosen.extreme(word, object) for word in (log.MIN_KEY, log.MAX_KEY))
-    columns = (column.tolist() for column in (chosen.site, chosen.frame, *counts, *extremes))
+    rms = np.where(np.isnan(chosen.rms), np.array(None), chosen.rms)
+    columns = (column.tolist() for column in (chosen.site, chosen.frame, *counts, *extremes, rms))
     iterations = {f: chosen.frames.iteration(f) for f in np.unique(chosen.frame).tolist()}
     records = []
-    for i, frame, checksum, nan, inf, zero, low, high in zip(*columns, strict=True):
+    for i, frame, checksum, nan, inf, zero, low, high, size in zip(*columns, strict=True):
         site = part.table.sites[i]
         op, name, file, line, text = site.origin
         device = part.device if site.per_device else None
@@ -90,7 +92,7 @@ def make_records(part: Part, chosen: Columns) -> list[Record]:
             Record(
                 i, op, file or None, line or None, name, shape, dtype,
                 iterations[frame], device, part.step, checksum, nan, inf, zero, low, high,
-                text, site.result, site.operands, site.fused, _READ.get(site.kind),
+                text, site.result, site.operands, site.fused, _READ.get(site.kind), size,
             )
         )  # fmt: skip
     return records

@@ -28,8 +28,8 @@ class Rows:
     """Some records of a trace. They hold no reference to the logs that they came from.
 
     The columns are `table` (an index into `tables`), `site`, `iteration`, `step`, `device` (`NONE`
-    for a whole array), `checksum` and the `STATISTICS`, as a `Record` has them. A caller may add
-    more.
+    for a whole array), `checksum`, `rms` and the `STATISTICS`, as a `Record` has them. A caller
+    may add more.
     """
 
     CHUNK = 2**15
@@ -54,6 +54,7 @@ class Rows:
             "checksum": chosen.checksum,
             "min": chosen.extreme(log.MIN_KEY, object),
             "max": chosen.extreme(log.MAX_KEY, object),
+            "rms": chosen.rms,
         }
         unknown = None if part.table.measured else np.full(len(chosen), None)
         columns |= {n: getattr(chosen, n) if unknown is None else unknown for n in COUNTS}
@@ -109,6 +110,6 @@ def to_numpy(
         arrays[name] = rows.by_site(lambda table, i: get(table.sites[i]))  # noqa: B023
     arrays |= {name: rows[name] for name in ("iteration", "device", "step", "checksum", *COUNTS)}
     arrays["line"] = arrays["line"].astype(np.int64)
-    arrays |= {name: rows[name].astype(np.float64) for name in ("min", "max")}
-    unknown = () if all(t.measured for t in tables) else ("shape", "dtype", *STATISTICS)
+    arrays |= {name: rows[name].astype(np.float64) for name in ("min", "max", "rms")}
+    unknown = () if all(t.measured for t in tables) else ("shape", "dtype", "rms", *STATISTICS)
     return {name: values for name, values in arrays.items() if name not in unknown}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
-from hlosum.formats.sites import HANDED_ON, Kind, SiteTable
+from hlosum.formats.sites import Kind, SiteTable, Skip
 from hlosum.traces import rows, storage
 from hlosum.traces.missed import Missed
 from hlosum.traces.part import Part
@@ -78,7 +78,7 @@ class Trace:
             Skipped(i, s.origin.op, s.origin.file or None, s.origin.line or None, s.skip)
             for table in self.tables
             for i, s in enumerate(table.sites)
-            if s.skip not in ("", HANDED_ON) and not s.is_marker and s.kind != Kind.CARRY
+            if s.skip not in (Skip.NOT, Skip.HANDED_ON) and not s.is_marker and s.kind != Kind.CARRY
         ]
 
     def save(self, path: StrPath) -> None:

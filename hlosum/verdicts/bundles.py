@@ -1,4 +1,4 @@
-"""Capturing a run as a bundle, and replaying a bundle or a reproducer. See docs/bundles.md."""
+"""Capturing a run as a bundle, and replaying a bundle or a reproducer. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,7 +20,10 @@ import jax
 import numpy as np
 
 from hlosum.analysis import arrays
-from hlosum.analysis.diff.pairs import Tolerance
+from hlosum.analysis.diff.estimate import Tolerance
+from hlosum.analysis.diff.results import arrays_of, observed
+from hlosum.analysis.diff.traces import Diff
+from hlosum.analysis.notes import Gap, Note, Remark
 from hlosum.analysis.report import Report
 from hlosum.dialects import compat
 from hlosum.dialects.loading import checks
@@ -27,13 +31,17 @@ from hlosum.dialects.loading.read import read
 from hlosum.dialects.loading.write import serialise
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError, LimitError, later_version, one_line
-from hlosum.formats import array_files, limits
+from hlosum.formats import array_files, dtypes, limits
 from hlosum.formats.files import StrPath, atomic_write
-from hlosum.formats.options import Options
-from hlosum.running.subjects import Call, Subject
+from hlosum.formats.options import Options, Patterns
+from hlosum.running.plain import with_plain
+from hlosum.running.subjects import Arrays, Call, Subject
 from hlosum.traces.trace import Trace, load
-from hlosum.verdicts import comparison, reproducers
-from hlosum.verdicts import driver as verdicts
+from hlosum.verdicts import driver, reproducers
+from hlosum.verdicts.comparison import Apart
+from hlosum.verdicts.determinism import Varying
+from hlosum.verdicts.nan import NonFinite
+from hlosum.verdicts.stored import Stored
 
 FORMAT, VERSION = "hlosum-bundle", 2
 _MANIFEST, _MODULE, _TRACE = "manifest.json", "module.vhlo", "expected.hsum"
@@ -42,13 +50,27 @@ _OLDEST_STABLEHLO = "1.20.0"  # what the oldest supported jax reads
 _TEXT_OPTIONS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_cpu_max_isa")
 
 
-def capture(function: Any, /, *args: Any, to: StrPath, **keywords: Any) -> Trace:
-    """Write a bundle: the module, its inputs, the options, and the trace that they give here.
+def capture(
+    function: Any,
+    /,
+    *args: Any,
+    to: StrPath,
+    level: str = "op",
+    strict: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    sites: str | None = None,
+    capacity: int | None = None,
+    reread: bool = False,
+    **keywords: Any,
+) -> Trace:
+    """Write a bundle: the module, its inputs, the options, and what they give here.
 
-    It takes a JAX function and its arguments, or a module and its inputs. Returns that trace.
+    It takes a JAX function and its arguments, or a module and its inputs. Returns the trace.
+    The bundle holds your weights and data.
     """
-    call = Call(function, args, keywords)
-    subject = call.subject()
+    observing = Options(level, strict, include, exclude, sites, capacity, reread)
+    subject = Call(function, args, keywords).subject()
     module, inputs = subject.module()
     checks.runnable(module)
     try:
@@ -58,16 +80,23 @@ def capture(function: Any, /, *args: Any, to: StrPath, **keywords: Any) -> Trace
     options = _harmless(subject.compiler_options)
     # The trace is of the module as it will be read back, so that its sites are the same.
     stored = _subject(read(artifact), inputs, options, subject.platform)
-    trace = stored.observed(Options(**call.options))()[1]
-    manifest = {"format": FORMAT, "version": VERSION, "inputs": len(inputs)}
+    results = stored.plain() or []
+    trace = with_plain(stored.observed(observing)()[1], results)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "inputs": len(inputs),
+        "results": len(results),
+    }
     with tempfile.TemporaryDirectory() as scratch, atomic_write(to) as file:
         trace.save(Path(scratch, _TRACE))
         with zipfile.ZipFile(file, "w") as bundle:
             bundle.writestr(_MANIFEST, json.dumps(manifest | {"compiler_options": options}))
             bundle.writestr(_MODULE, artifact)
             bundle.write(Path(scratch, _TRACE), _TRACE)
-            for i, array in enumerate(inputs):
-                array_files.write_member(bundle, f"inputs/{i}.npy", array)
+            for folder, members in (("inputs", inputs), ("results", results)):
+                for i, array in enumerate(members):
+                    array_files.write_member(bundle, f"{folder}/{i}.npy", array)
     return trace
 
 
@@ -90,17 +119,55 @@ def replay(
             raise ValueError("its manifest is another program's")
         options = _harmless(manifest["compiler_options"]) | (compiler_options or {})
         artifact = members.read(_MODULE, limits.FILE_BYTES)
-        listed = [archive.getinfo(f"inputs/{i}.npy") for i in range(manifest["inputs"])]
-        inputs = array_files.read_members(archive, listed)
+        inputs = members.arrays("inputs", manifest["inputs"])
+        results = (
+            members.arrays("results", manifest["results"]) if manifest["version"] > 1 else None
+        )
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, _TRACE).write_bytes(members.read(_TRACE))
             expected = load(Path(scratch, _TRACE))
             for part in expected.parts:  # a recording is read lazily, and the file is about to go
                 part.source = partial(np.asarray, part.words)
     subject = _subject(read(artifact), inputs, options, platform)
-    report = comparison.against_trace(subject, expected, tolerance)
-    report.notes.append("Trace a is this run's, and b the bundle's.")
-    return report
+    if results is None:
+        report = _replay_version_1(subject, expected, tolerance)
+    else:
+        with _explained(bundle, "bundle"):
+            results = _typed(results, expected)
+        stored = Stored(subject, expected, tolerance, results)
+        report = driver.ask(stored, stored.options)
+    return report.remarking([Remark.BUNDLE_SIDES()])
+
+
+def _typed(results: Arrays, trace: Trace) -> Arrays:
+    """An .npy file does not name NumPy's foreign dtypes."""
+    sites = (trace.tables[0].sites[i] for i in arrays_of(trace.tables[0]))
+    return [
+        array_files.named(x, dtypes.BY_NAME[site.dtype])
+        for x, site in zip(results, sites, strict=True)
+    ]
+
+
+def _replay_version_1(subject: Subject, expected: Trace, tolerance: Tolerance) -> Report:
+    """It has no plain results, so where they are needed its recorded ones stand in."""
+    stored = Stored(subject, expected, tolerance)
+    report = driver.ask(stored, stored.options).remarking([Remark.STAND_IN()])
+    if (
+        not (report.a and report.evidence and Gap.NO_PLAIN() in report.evidence.gaps)
+        or report.symptom
+    ):
+        return report
+    part = expected.parts[0]
+    recorded = observed(part)
+    part.plain = np.zeros((len(part.table.results), part.table.rows.words), np.uint32)
+    places = np.flatnonzero(np.isin(part.table.results, arrays_of(part.table)))
+    if None in recorded.at:
+        return report
+    part.plain[places] = recorded.records.take(list(recorded.at)).rows
+    judged = Diff(report.a, expected, tolerance).report()
+    if judged.symptom or not judged.evidence:
+        return replace(report, evidence=report.evidence._replace(gaps=(Gap.STAND_IN_DIFFERS(),)))
+    return replace(report, evidence=judged.evidence)
 
 
 def _subject(module: Any, inputs: Any, options: dict[str, Any], platform: str | None) -> Subject:
@@ -150,6 +217,10 @@ class _Members:
         if sum(each.file_size for each in archive.infolist()) > size + limits.FILE_BYTES:
             raise LimitError(f"it grows by over {limits.FILE_BYTES} bytes when decompressed")
 
+    def arrays(self, folder: str, count: int) -> Arrays:
+        listed = [self._archive.getinfo(f"{folder}/{i}.npy") for i in range(count)]
+        return array_files.read_members(self._archive, listed)
+
     def read(self, name: str, limit: float = math.inf) -> bytes:
         if self._archive.getinfo(name).file_size > limit:
             raise LimitError(f"its {name} is over the limit of {limit} bytes")
@@ -177,15 +248,19 @@ def _reproduce(
         for name, module, side in zip("ab", modules, sides, strict=False)
     ]
     if symptom == "difference":
-        report = comparison.between(subjects, Options(), tolerance)
+        report = driver.ask(Apart(*subjects, tolerance=tolerance), Options())
     elif symptom == "varies":
-        report = verdicts.determinism_of(subjects[0], {}, reproducers.RUNS)
+        varying = Varying(subjects[0], reproducers.RUNS)
+        report = driver.ask(varying, Options(varying.level))
     else:
-        report = verdicts.nan_of(subjects[0], Options())
+        report = driver.ask(NonFinite(subjects[0]), Options())
+    return report.remarking(_elements(symptom, subjects))
+
+
+def _elements(symptom: str, subjects: list[Subject]) -> Iterator[Note]:
     if found := reproducers.shown(symptom, subjects):
         results, mask = found
-        report.notes.append(f"It shows in {mask.sum():,} of the result's {mask.size:,} elements:")
+        yield Remark.SHOWS_IN(count=int(mask.sum()), size=mask.size)
         for at, a, b, ulps in islice(arrays.differences(results[0], results[-1], mask), 5):
             other = f" against {b!r}" * (len(results) > 1) + (f", {ulps:,} ULPs" if ulps else "")
-            report.notes.append(f"  {list(at)}: {a!r}{other}")
-    return report
+            yield Remark.ELEMENT(index=str(list(at)), values=f"{a!r}{other}")

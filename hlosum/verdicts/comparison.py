@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,16 +13,21 @@ from jax.extend.mlir import ir
 
 from hlosum.analysis import arrays, executions, wording
 from hlosum.analysis.diff.align import align
-from hlosum.analysis.diff.pairs import Tolerance
-from hlosum.analysis.diff.traces import CLOSE_RESULTS, Diff
-from hlosum.analysis.report import Report
+from hlosum.analysis.diff.estimate import Tolerance
+from hlosum.analysis.diff.results import Outcome
+from hlosum.analysis.diff.traces import Diff
+from hlosum.analysis.notes import Remark
+from hlosum.analysis.report import Cause, Report
+from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError
-from hlosum.formats.options import Options
+from hlosum.formats.options import Options, Patterns
 from hlosum.formats.sites import NONE, SiteTable
+from hlosum.running.inputs import signature
 from hlosum.running.subjects import Arrays, Call, Side, Subject
 from hlosum.traces.trace import Trace
-from hlosum.verdicts import reproducers
-from hlosum.verdicts.driver import note_observer
+from hlosum.verdicts import driver, experiments, reproducers
+from hlosum.verdicts.driver import Experiment, Question, Runs
+from hlosum.verdicts.stored import Stored
 
 _EAGER_RECORDS = 200_000
 """Past this, running a loop op by op in Python takes minutes, and the stand-in goes unchecked."""
@@ -36,6 +41,13 @@ def compare(
     b: Any = "eager",
     rtol: float | None = None,
     atol: float | None = None,
+    level: str = "op",
+    strict: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    sites: str | None = None,
+    capacity: int | None = None,
+    reread: bool = False,
     **keywords: Any,
 ) -> Report:
     """Run `function(*args)` two ways, and name the op at which they part.
@@ -43,7 +55,8 @@ def compare(
     Each of `a` and `b` says how its side departs from plain `jax.jit`: `"eager"`, a device or its
     name, a dict of XLA options, a tuple of other arguments, another function, `(function, args)`,
     or a `Side` for several at once. `b` may also be a saved trace. A module can stand in for any
-    function.
+    function. The plain results decide: with `rtol` or `atol` by their error, and else by any bit
+    in them or in a value on the way. Both sides run a few times, callbacks and all.
 
     >>> import jax.numpy as jnp
     >>> compare(lambda x: jnp.sin(x) + 1, 2.0, b=lambda x: jnp.sin(x) - 1).first.op
@@ -51,9 +64,12 @@ def compare(
     """
     call, tolerance = Call(function, args, keywords), Tolerance(rtol or 0.0, atol or 0.0)
     if executions.is_trace(b):
-        return against_trace(call.subject(side_of(a)), executions.as_trace(b), tolerance)
-    subjects = [call.subject(side_of(side)) for side in (a, b)]
-    return between(subjects, Options(**call.options), tolerance)
+        stored = Stored(call.subject(side_of(a)), executions.as_trace(b), tolerance)
+        return driver.ask(stored, stored.options)
+    options = Options(level, strict, include, exclude, sites, capacity, reread)
+    return driver.ask(
+        Apart(*(call.subject(side_of(x)) for x in (a, b)), tolerance=tolerance), options
+    )
 
 
 def side_of(given: Any) -> Side:
@@ -92,59 +108,80 @@ def _is_program(given: Any) -> bool:
     return callable(given) or isinstance(given, kinds)
 
 
-def against_trace(subject: Subject, expected: Trace, tolerance: Tolerance) -> Report:
-    """Run as the trace was made. The run is side `a`."""
-    if not expected.tables:
-        raise InputError("the trace is empty: there is nothing to compare with")
-    options = replace(Options.from_json(expected.tables[0].options), fault=None, capture=())
-    outputs, trace = subject.observed(options)()
-    report = Diff(trace, expected, tolerance).report()
-    if (plain := subject.plain()) is not None:
-        report.observer_effect = changed = arrays.any_differ(outputs, plain)
-        report.notes.append(f"Observing {'changed' if changed else 'did not change'} the results.")
-    return report
+class Apart(Question):
+    """Whether two live sides differ."""
+
+    def __init__(self, *subjects: Subject, tolerance: Tolerance) -> None:
+        super().__init__(*subjects)
+        self._tolerance, self._imitated = tolerance, False
+        self._observed = cache(lambda subject, options: subject.observed(options)())
+        self._sizes = _other_sizes(*subjects)
+        self.write_reproducer = partial(reproducers.write, "difference", self.subjects)
+
+    def _judge(self, results: Sequence[Arrays]) -> Outcome:
+        return arrays.judge(results[0], results[1], self._tolerance, self._sizes)
+
+    def run_plain(self, options: Options) -> Runs:
+        results = [self._plain(subject, options) for subject in self.subjects]
+        return Runs(results, self._judge(results).fails)
+
+    def _plain(self, subject: Subject, options: Options) -> Arrays:
+        parts = self._observed(subject, options)[1].parts if subject.eager else ()
+        if (
+            sum(part.appended for part in parts) <= _EAGER_RECORDS
+            and (plain := subject.plain()) is not None
+        ):
+            return plain
+        self._imitated = True
+        return list(self._observed(subject, options)[0])
+
+    def locate(self, options: Options, real: Runs) -> tuple[Runs, Report]:
+        runs = [self._observed(subject, options) for subject in self.subjects]
+        if self._sizes:
+            crops = _crops(*(trace.tables[0] for _, trace in runs))
+            runs = [
+                self._observed(subject, replace(options, crop=crop))
+                for subject, crop in zip(self.subjects, crops, strict=True)
+            ]
+        results, (ours, theirs) = zip(*runs, strict=True)
+        outcome, seen = self._judge(real.results), self._judge(results)
+        if options.strict:  # the observed programs are then the ones that were asked about
+            outcome |= seen
+        diff = partial(Diff, ours, theirs, self._tolerance, outcome)
+        report = diff(results_decide=bool(self._sizes)).report()
+        observing_did_it = not outcome.fails and (seen.fails or not _comparable(ours, theirs))
+        if observing_did_it and not any(cause.kind == "argument" for cause in report.causes):
+            report = diff(results_decide=True).report()
+        return Runs(results, seen.fails), report.remarking([Remark.IMITATED()] * self._imitated)
+
+    def repair(self, report: Report, cause: Cause, real: Runs) -> Experiment:
+        assert report.a is not None and report.b is not None
+        ours, theirs = cause.record, cause.other
+        if cause.kind == "edit" and cause.shows_at:
+            ours, theirs = cause.shows_at
+
+        def judge(results: Arrays) -> tuple[bool, str]:
+            fails = self._judge([results, real.results[1]]).fails
+            return not fails, "the results still differ" if fails else "the results agree"
+
+        a, b = self.subjects
+        run = partial(experiments.transplanted, a, report.a, ours, b, report.b, theirs or ours)
+        return experiments.attempt(f"b's value given to {wording.place(ours)}", run, judge)
 
 
-def between(subjects: list[Subject], options: Options, tolerance: Tolerance) -> Report:
-    seen, report = _observe(subjects, options, tolerance)
-    assert report.a is not None
-    long = sum(part.appended for part in report.a.parts) > _EAGER_RECORDS
-    real = [None if each.eager and long else each.plain() for each in subjects]
-    plain = [ours if theirs is None else theirs for ours, theirs in zip(seen, real, strict=True)]
-    symptom, shown = (arrays.any_differ(a, b, tolerance) for a, b in (plain, seen))
-    changed = any(map(arrays.any_differ, seen, plain))
-    given_apart = any(cause.kind == "argument" for cause in report.causes)
-    if symptom == shown or options.strict or given_apart:
-        note_observer(report, changed)
-    else:
-        report = _at_kernel_level(subjects, options, tolerance, report, symptom)
-    if symptom and report.verdict != "different":
-        report.verdict, report.summary = "different", "the results differ, at no op that was seen"
-    if symptom:  # the values themselves outrank an estimate
-        report.notes = [note for note in report.notes if note != CLOSE_RESULTS]
-    if any(each is None for each in real):
-        report.notes.append("Eager execution was imitated, with a barrier after each op.")
-    report.write_reproducer = partial(reproducers.write, report, "difference", subjects)
-    return report
+def _comparable(a: Trace, b: Trace) -> bool:
+    """Kernels of two compilations need not correspond, however alike they look."""
+    ours, theirs = a.tables[0], b.tables[0]
+    return (ours.level, ours.schedule) == (theirs.level, theirs.schedule)
 
 
-def _observe(
-    subjects: list[Subject], options: Options, tolerance: Tolerance
-) -> tuple[list[Arrays], Report]:
-    outputs, traces = zip(*(each.observed(options)() for each in subjects), strict=True)
-    crops = _crops(*(trace.tables[0] for trace in traces))
-    if any(crops):
-        outputs, traces = zip(
-            *(
-                each.observed(replace(options, crop=crop))() if crop else (output, trace)
-                for each, crop, output, trace in zip(subjects, crops, outputs, traces, strict=True)
-            ),
-            strict=True,
-        )
-    report = Diff(traces[0], traces[1], tolerance).report()
-    if any(crops):
-        report.notes.append("Where shapes differ, the leading corner of each value was compared.")
-    return list(outputs), report
+def _other_sizes(*subjects: Subject) -> arrays.Sizes:
+    """The sizes of the axes in which the two sides' arguments differ."""
+    ours, theirs = (
+        signature(mlir.signature(mlir.entry(each.lowering.stablehlo())).inputs) for each in subjects
+    )
+    shapes = ((a[0], b[0]) for a, b in zip(ours, theirs, strict=False) if len(a[0]) == len(b[0]))
+    return {(m, n) for a, b in shapes for m, n in zip(a, b, strict=True) if m != n}
 
 
 def _crops(a: SiteTable, b: SiteTable) -> list[tuple[tuple[int, tuple[int, ...]], ...]]:
@@ -159,22 +196,3 @@ def _crops(a: SiteTable, b: SiteTable) -> list[tuple[tuple[int, tuple[int, ...]]
             crops[0] += [(i, corner)] * (corner != ours.shape)
             crops[1] += [(j, corner)] * (corner != theirs.shape)
     return [tuple(crop) for crop in crops]
-
-
-def _at_kernel_level(
-    subjects: list[Subject], options: Options, tolerance: Tolerance, seen: Report, symptom: bool
-) -> Report:
-    """Observing each op made the results differ, or made them agree."""
-    report = Report("inconclusive", "the results change when they are observed", a=seen.a, b=seen.b)
-    if options.level == "op" and all(each.has_kernel_level for each in subjects):
-        report = _observe(subjects, replace(options, level="kernel", sites=None), tolerance)[1]
-    if not symptom and report.verdict != "same":
-        # Kernels of two compilations need not correspond, and the results themselves are known.
-        agree = "agree within the tolerance" if tolerance else "have the same bits"
-        report = Report("same", f"the results {agree}", a=report.a, b=report.b)
-    report.observer_effect = True
-    change = "hid the difference" if symptom else "made a difference of its own"
-    report.notes.append(f"Observing each op {change}, so both sides ran again at kernel level.")
-    if seen.first:
-        report.notes.append(f"With each op observed, it was {wording.moment(seen.first)}.")
-    return report

@@ -1,133 +1,112 @@
-"""Verdicts on one live program: where its NaN was born, and whether it repeats itself."""
+"""The steps of every live verdict: run plain, observe, fall back to the kernel level, confirm.
+
+The plain program decides whether anything is wrong. Traces only say where, and an experiment on
+the plain program checks that.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
-from hlosum import progress
-from hlosum.analysis import arrays, determinism, executions, wording
-from hlosum.analysis.diff.traces import diff
-from hlosum.analysis.nan.search import nan_origin
-from hlosum.analysis.report import Report
-from hlosum.errors import InputError
+from hlosum.analysis import arrays, wording
+from hlosum.analysis.notes import Note, Remark
+from hlosum.analysis.report import Cause, Report
 from hlosum.formats.options import Options
-from hlosum.running.subjects import Arrays, Call, Subject
-from hlosum.verdicts import reproducers
+from hlosum.running.subjects import Arrays, Subject
+
+_EXPERIMENTS = 4
+"""How many candidates are tried, each of which takes a compilation or two."""
 
 
-def find_nan(function: Any, /, *args: Any, **keywords: Any) -> Report:
-    """Name the op where the NaN or inf that reaches a result was born.
-
-    It takes a JAX function and its arguments, a module and its inputs, or a trace or its path.
-    NaNs that are masked on the way raise no alarm. The function runs a few times.
-
-    >>> import jax.numpy as jnp
-    >>> find_nan(lambda x: jnp.sqrt(x - 2) * 3, 1.0).first.op
-    'stablehlo.sqrt'
-    """
-    if executions.is_trace(function):
-        return nan_origin(function)
-    call = Call(function, args, keywords)
-    return nan_of(call.subject(), Options(**call.options))
+class Runs(NamedTuple):
+    results: Sequence[Arrays]
+    """Of each subject. Empty where they vary from run to run."""
+    symptom: object
+    """False if nothing is wrong. Equal for the plain and the observed runs if both show it."""
 
 
-def nan_of(subject: Subject, options: Options) -> Report:
-    outputs, report = _search(subject, options)
-    plain = subject.plain()
-    assert plain is not None
-    if _spoilt(outputs) != _spoilt(plain) and options.level == "op" and not options.strict:
-        report = _at_kernel_level(subject, options, report, any(_spoilt(plain)))
-    elif any(_spoilt(plain)) and not report.causes:
-        report.verdict, report.summary = "inconclusive", "a result is not finite, from no op seen"
-    else:
-        note_observer(report, arrays.any_differ(outputs, plain))
-    report.write_reproducer = partial(reproducers.write, report, "non-finite", [subject])
-    return report
+class Experiment(NamedTuple):
+    cured: bool | None
+    """None if it could not be made."""
+    note: Note
 
 
-def _spoilt(outputs: Arrays) -> list[bool]:
-    return [bool(arrays.non_finite(output).any()) for output in outputs]
+class Question(ABC):
+    """What is particular to one verdict."""
+
+    can_fall_back = True
+    write_reproducer: Callable[[Report, Path], None] | None = None
+
+    def __init__(self, *subjects: Subject) -> None:
+        self.subjects = subjects
+
+    @abstractmethod
+    def run_plain(self, options: Options) -> Runs: ...
+
+    @abstractmethod
+    def locate(self, options: Options, real: Runs) -> tuple[Runs, Report]:
+        """The observed runs, and a report whose verdict goes by the `real` ones."""
+
+    def repair(self, report: Report, cause: Cause, real: Runs) -> Experiment | None:
+        """Run the real program with that one value put right. None if the verdict has no way."""
+        return None
 
 
-def _search(subject: Subject, options: Options) -> tuple[Arrays, Report]:
-    outputs, trace = subject.observed(options)()
-    fetch = partial(subject.values, table=trace.tables[0], options=options)
-    return outputs, nan_origin(trace, fetch if options.level == "op" else None)
-
-
-def _at_kernel_level(subject: Subject, options: Options, seen: Report, spoilt: bool) -> Report:
-    """Observing each op made or hid a non-finite result."""
-    if subject.has_kernel_level:
-        report = _search(subject, replace(options, level="kernel", sites=None))[1]
-    else:
-        report = Report("inconclusive", "the results change when they are observed", a=seen.a)
-    if spoilt and not report.causes:
-        report.verdict, report.summary = "inconclusive", "a result is not finite, from no op seen"
-    report.observer_effect = True
-    report.notes.append(
-        "Observing each op changed which results are finite, so this is from kernel level, "
-        "which keeps the program's own bits."
+def ask(question: Question, options: Options) -> Report:
+    real = question.run_plain(options)
+    seen, report = question.locate(options, real)
+    changed = any(
+        arrays.judge(*pair).fails for pair in zip(real.results, seen.results, strict=False)
     )
-    if seen.first:
-        report.notes.append(f"With each op observed, it was {wording.moment(seen.first)}.")
-    return report
-
-
-def note_observer(report: Report, changed: bool) -> None:
-    report.observer_effect = changed
-    report.notes.append(
-        "Observing changed the results' bits, but not the symptom."
-        if changed
-        else "Observing did not change the results."
-    )
-
-
-def check_determinism(function: Any, /, *args: Any, runs: int = 20, **keywords: Any) -> Report:
-    """Run `runs` times, and name each kernel that gave different results for equal inputs.
-
-    It takes a JAX function and its arguments, or a module and its inputs. Given a trace or a
-    folder, it compares the replicas in it, and the executions that had the same inputs.
-
-    >>> import jax.numpy as jnp
-    >>> check_determinism(jnp.cumsum, jnp.ones(8), runs=3).verdict
-    'same'
-    """
-    if executions.is_trace(function):
-        return determinism.of_saved(executions.as_trace(function))
-    if runs < 2:
-        raise InputError(f"it takes at least 2 runs to compare, not {runs}")
-    call = Call(function, args, keywords)
-    return determinism_of(call.subject(), call.options, runs)
-
-
-def determinism_of(subject: Subject, given: dict[str, Any], runs: int) -> Report:
-    native = subject.has_kernel_level and not given.get("strict")
-    options = replace(Options("kernel" if native else "op"), **given)
-    outputs, report = _reruns(subject, options, runs)
-    if report.verdict == "different":
-        report.notes.append("The results vary, so whether observing changes them is not known.")
-    else:
-        first, *others = (
-            subject.plain() or [] for _ in progress.shown(range(runs), "Running it plain")
+    hidden = bool(real.symptom) and (seen.symptom != real.symptom or not report.causes)
+    if hidden and _has_kernel_level(question, options):
+        report = _at_kernel_level(question, options, real, report)
+    elif real.results and seen.results:
+        report = report.remarking(
+            [Remark.OBSERVING_CHANGED() if changed else Remark.OBSERVING_HARMLESS()]
         )
-        if varied := sum(arrays.any_differ(first, other) for other in others):
-            if options.level == "op" and native:
-                report = _reruns(subject, replace(options, level="kernel", sites=None), runs)[1]
-            if not report.causes:
-                report.verdict = "different"
-                report.summary = f"the results varied in {varied} of {runs - 1} plain reruns"
-                report.notes.append("No observed rerun varied: try more runs, and no filter.")
-            report.observer_effect = True
-        else:
-            note_observer(report, arrays.any_differ(outputs, first))
-    report.write_reproducer = partial(reproducers.write, report, "varies", [subject])
-    return report
+    if real.symptom:
+        report = _confirmed(question, report, real)
+    raised = dict.fromkeys(subject.raised for subject in question.subjects if subject.raised)
+    report = report.remarking(Remark.CHECK_FAILED(message=message) for message in raised)
+    known = bool(real.results and seen.results) or hidden
+    return replace(
+        report,
+        observer_effect=(changed or hidden) if known else None,
+        write_reproducer=question.write_reproducer,
+    )
 
 
-def _reruns(subject: Subject, options: Options, runs: int) -> tuple[Arrays, Report]:
-    run = subject.observed(options)
-    outputs, first = run()
-    again = progress.shown(range(runs - 1), "Rerunning")
-    return outputs, determinism.across_reruns(diff(first, run()[1]) for _ in again)
+def _has_kernel_level(question: Question, options: Options) -> bool:
+    native = all(subject.has_kernel_level for subject in question.subjects)
+    return question.can_fall_back and native and options.level == "op" and not options.strict
+
+
+def _at_kernel_level(question: Question, options: Options, real: Runs, seen: Report) -> Report:
+    """Site ids are of one level, so they are dropped as a filter."""
+    report = question.locate(replace(options, level="kernel", sites=None), real)[1]
+    if seen.first and not report.causes:
+        return seen
+    earlier = [Remark.WITH_EACH_OP(where=wording.moment(seen.first))] if seen.first else []
+    return report.remarking([Remark.FELL_BACK(), *earlier])
+
+
+def _confirmed(question: Question, report: Report, real: Runs) -> Report:
+    """The first candidate whose repair cures the symptom becomes the culprit."""
+    notes = []
+    for cause in [*report.causes, *report.alternatives][:_EXPERIMENTS]:
+        if (tried := question.repair(report, cause, real)) is None:
+            break
+        notes.append(tried.note)
+        if tried.cured:
+            # Repairing what comes just after an op that was not seen would cure it too.
+            sure = replace(cause, certain=cause.certain or not cause.suspects)
+            others = [each for each in report.causes if each is not cause and each.certain]
+            report = report.blaming([sure, *others])
+        if tried.cured is not False or cause.certain:
+            break
+    return report.remarking(notes)

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 
 from hlosum.analysis import arrays
 from hlosum.analysis.diff.align import align
-from hlosum.analysis.flow import Flow
+from hlosum.analysis.diff.estimate import Mask
 from hlosum.analysis.report import Report
 from hlosum.dialects.loading import checks
 from hlosum.dialects.loading.write import serialise
@@ -26,6 +26,7 @@ from hlosum.formats.sites import NONE, Kind
 from hlosum.rewrite.op import excerpt
 from hlosum.running import xla_options
 from hlosum.running.subjects import Arrays, Call, Subject
+from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace
 
@@ -107,7 +108,7 @@ class _Culprit:
         return _Case(module, inputs, options, self._subject.platform)
 
 
-def shown(symptom: str, subjects: Sequence[Subject]) -> tuple[Arrays, arrays.Mask] | None:
+def shown(symptom: str, subjects: Sequence[Subject]) -> tuple[Arrays, Mask] | None:
     """The result that shows the symptom, from each side or run, and the elements that do."""
     first = subjects[0].plain() or []
     if symptom == "non-finite":
@@ -120,7 +121,7 @@ def shown(symptom: str, subjects: Sequence[Subject]) -> tuple[Arrays, arrays.Mas
     return None
 
 
-def write(report: Report, symptom: str, subjects: Sequence[Subject], directory: Path) -> None:
+def write(symptom: str, subjects: Sequence[Subject], report: Report, directory: Path) -> None:
     cause = report.causes[0]
     records = cause.shows_at or (cause.record, cause.other or cause.record)
     traces = [trace for trace in (report.a, report.b) if trace]
@@ -162,7 +163,7 @@ def _attempts(culprits: Sequence[_Culprit], *, finite_inputs: bool) -> Iterator[
 
 
 def _files(
-    symptom: str, cases: Sequence[_Case], results: Arrays, mask: arrays.Mask
+    symptom: str, cases: Sequence[_Case], results: Arrays, mask: Mask
 ) -> dict[str, bytes | Arrays]:
     sides = [{"compiler_options": c.compiler_options, "platform": c.platform} for c in cases]
     manifest = {"version": VERSION, "symptom": symptom, "sides": sides}

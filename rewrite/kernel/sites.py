@@ -15,19 +15,18 @@ from hlosum.dialects import hlo
 from hlosum.dialects.mlir import contract
 from hlosum.formats import dtypes
 from hlosum.formats.options import Options
-from hlosum.formats.sites import ARGUMENT, HANDED_ON, NONE, Kind, Origin, Site
-from hlosum.rewrite import survey
+from hlosum.formats.sites import ARGUMENT, NONE, Kind, Origin, Site, Skip, Traits
 from hlosum.rewrite.kernel import windows
 from hlosum.rewrite.survey import Branches, Loop, Step, Survey, Tap
 
 Tree = Any
 """The site of an array, `NONE` for a constant, or a list of trees for a tuple."""
 
+_Result = tuple[Origin, tuple[int, ...], tuple[Origin, ...], Traits]
+"""One result of a fusion: its line, its operands' sites, its source ops, and their traits."""
+
 _COLLECTIVE = re.compile(r"all-|collective-|reduce-scatter|ragged-all|recv")
 _LONGEST_DETOUR = 4
-_IN_FLIGHT = "in flight: its result is recorded when it is done"
-_ONE_KERNEL = "XLA compiled this loop or call into one kernel: its results are recorded"
-_MAY_BE_OVERWRITTEN = "the kernel may overwrite this input in place"
 
 
 class Buffer(NamedTuple):
@@ -65,6 +64,7 @@ class KernelSurvey:
         self._origins: dict[tuple[str, str, int], Origin] = {}
         entry, scope = module.entry, _Scope(module.entry, [])
         the_log = log_parameter(module)
+        self._returned = {self._maker(entry, entry.root, x) for x in _paths(entry.root.shape)}
         arguments = [
             self._define(scope, parameter, module.place(parameter).origin(ARGUMENT), (), number)
             for number, parameter in enumerate(p for p in entry.parameters if p is not the_log)
@@ -73,6 +73,24 @@ class KernelSurvey:
         results = self._computation(scope, arguments)
         self.steps = scope.steps
         self.results = tuple(results[:-1]) if isinstance(results, list) else ()
+
+    def _maker(
+        self, computation: hlo.Computation, op: hlo.Instruction, path: tuple[int, ...]
+    ) -> tuple[str, tuple[int, ...]]:
+        """The instruction that has the site of the array at `path` of `op`, and its path there."""
+        operands = computation.operands(op)
+        if op.opcode == "tuple":
+            return self._maker(computation, operands[path[0]], path[1:])
+        if op.opcode == "get-tuple-element":
+            return self._maker(computation, operands[0], (op.tuple_index, *path))
+        if op.opcode in hlo.FREE and operands:
+            return self._maker(computation, operands[0], path)
+        if op.opcode == "call" and self._can_enter(op):
+            (called,) = self._module.called(op)
+            return self._maker(called, called.root, path)
+        if op.opcode == "while" and path and _hands_on(self._module.called(op)[0], path[0]):
+            return self._maker(computation, operands[0], path)
+        return op.name, path
 
     def _computation(self, scope: _Scope, arguments: Sequence[Tree]) -> Tree:
         trees: dict[int, Tree] = {}
@@ -105,16 +123,17 @@ class KernelSurvey:
         crosses = any(_COLLECTIVE.match(each.opcode) for each in inside)
         if op.opcode.endswith(("-start", "-update")) or op.opcode in ("send", "recv"):
             site = Site(
-                Kind.VALUE, origin, (), "", sources, scope.loop, skip=_IN_FLIGHT, fused=fused
+                Kind.VALUE, origin, (), "", sources, scope.loop, skip=Skip.IN_FLIGHT, fused=fused
             )
             return self.survey.add(site._replace(collective=crosses))
         if op.opcode in _RULES:
-            self.survey.add(Site(Kind.VALUE, origin, loop=scope.loop, skip=_ONE_KERNEL))
+            self.survey.add(Site(Kind.VALUE, origin, loop=scope.loop, skip=Skip.ONE_KERNEL))
         if op.opcode.endswith("-done") and sources:
             start = self.survey.sites[sources[0]]
             crosses, fused = crosses or start.collective, start.fused or fused
         text = op.custom_call_target or op.opcode
         extra = {"fused": fused, "attributes": text, "collective": crosses}
+        extra["traits"] = self._traits(inside, fused)
         self._reread(scope, op, operands, origin, Kind.BEFORE)
         calls_library = op.opcode == "async-done" or any(x.custom_call_target for x in inside)
         unused = _unused(scope, op) if calls_library else ()
@@ -122,6 +141,21 @@ class KernelSurvey:
         tree = self._define(scope, op, origin, sources, unused=unused, results=results, **extra)
         self._reread(scope, op, operands, origin, Kind.AFTER)
         return tree
+
+    def _traits(self, inside: list[hlo.Instruction], fused: tuple[Origin, ...]) -> Traits:
+        traits = Traits(calls_python=any("callback" in x.custom_call_target for x in inside))
+        for op in inside:
+            dtype = dtypes.BY_HLO.get(op.shape.element_type)
+            if (
+                dtype
+                and dtype.overflows_to_nan
+                and op.opcode == "convert"
+                and self._origin(op) in fused
+            ):
+                return traits._replace(
+                    narrow_dtype=dtype.name, narrow_op=fused.index(self._origin(op))
+                )
+        return traits
 
     def _made_of(
         self, scope: _Scope, op: hlo.Instruction, inside: list[hlo.Instruction], operands: Tree
@@ -134,9 +168,7 @@ class KernelSurvey:
         origin = next((each for each in candidates if each.file), self._origin(op))
         return origin._replace(op=op.name), sources, fused
 
-    def _results(
-        self, scope: _Scope, op: hlo.Instruction, operands: list[Tree]
-    ) -> list[tuple[Origin, tuple[int, ...], tuple[Origin, ...]]]:
+    def _results(self, scope: _Scope, op: hlo.Instruction, operands: list[Tree]) -> list[_Result]:
         """Each result of a fusion comes from its own ops, which may be lines from the others'."""
         if op.opcode != "fusion" or (fused := self._module.called(op)[0]).root.opcode != "tuple":
             return []
@@ -145,7 +177,8 @@ class KernelSurvey:
             needed = fused.upstream(member)
             inside = [inner for each in needed for inner in self._inside(each)]
             given = [operands[x.parameter_number] for x in needed if x.opcode == "parameter"]
-            results.append(self._made_of(scope, op, inside, given))
+            made = self._made_of(scope, op, inside, given)
+            results.append((*made, self._traits(inside, made[2])))
         return results
 
     def _served(self, scope: _Scope, op: hlo.Instruction) -> Iterator[Origin]:
@@ -192,7 +225,7 @@ class KernelSurvey:
         sources: tuple[int, ...],
         first: int = 0,
         unused: Sequence[int] = (),
-        results: Sequence[tuple[Origin, tuple[int, ...], tuple[Origin, ...]]] = (),
+        results: Sequence[_Result] = (),
         **extra: Any,
     ) -> Tree:
         """A site for each array in `op`'s result."""
@@ -200,21 +233,21 @@ class KernelSurvey:
         def define(shape: hlo.Shape, path: tuple[int, ...]) -> Tree:
             if shape.element_type == hlo.TUPLE:
                 return [define(member, (*path, i)) for i, member in enumerate(shape.tuple_shapes)]
-            buffer, skip = Buffer(op, path, shape), ""
+            buffer, skip = Buffer(op, path, shape), Skip.NOT
             if op.custom_call_target == "AllocateBuffer":
-                skip = survey.UNINITIALISED
+                skip = Skip.UNINITIALISED
             elif path and path[0] in unused:
-                skip = survey.UNUSED
+                skip = Skip.UNUSED
             elif scope.loop != NONE and windows.updates_little(
                 self._module, scope.computation, op, path
             ):
                 self._partial.add(len(self.survey.sites))
                 window = windows.window(self._module, scope.computation, op)
                 buffer = buffer._replace(window=window, shape=window.shape) if window else buffer
-                skip = "" if window else survey.UPDATED_IN_PLACE
+                skip = Skip.NOT if window else Skip.UPDATED_IN_PLACE
             result = first + (path[0] if path else 0)
             if results:
-                own, given, extra["fused"] = results[path[0]]
+                own, given, extra["fused"], extra["traits"] = results[path[0]]
                 return self._add(scope, buffer, op, Kind.VALUE, own, given, result, skip, **extra)
             return self._add(scope, buffer, op, Kind.VALUE, origin, sources, result, skip, **extra)
 
@@ -229,20 +262,21 @@ class KernelSurvey:
         origin: Origin,
         sources: Sequence[int],
         result: int,
-        skip: str,
+        skip: Skip,
         **extra: Any,
     ) -> int:
         shape, dtype = buffer.shape, dtypes.BY_HLO.get(buffer.shape.element_type)
         if dtype is None or any(shape.is_dynamic) or shape.layout.tiles:
-            skip = survey.NOT_AN_ARRAY
+            skip = Skip.UNREADABLE if dtype or shape.dimensions else Skip.NOT_AN_ARRAY
         elif hlo.on_host(shape):
-            skip = survey.ON_HOST
+            skip = Skip.ON_HOST
         number = self.survey.add(
             Site(
                 kind, origin, tuple(shape.dimensions), dtype.name if dtype else "",
                 tuple(source for source in sources if source != NONE), scope.loop, result,
                 skip=skip, per_device=self._per_device, conditional=scope.conditional, **extra,
-            )
+            ),
+            returned=kind < Kind.BEFORE and (after.name, buffer.path) in self._returned,
         )  # fmt: skip
         if self.survey.sites[number].has_records:
             scope.steps.append(Tap(number, buffer, after))
@@ -258,7 +292,11 @@ class KernelSurvey:
             if isinstance(site := operands[i], list) or site == NONE:
                 continue
             at_risk = kind == Kind.AFTER and hlo.stored_bits(operand.shape) in written
-            skip = _MAY_BE_OVERWRITTEN if at_risk and not self._outlives(scope, operand, op) else ""
+            skip = (
+                Skip.MAY_BE_OVERWRITTEN
+                if at_risk and not self._outlives(scope, operand, op)
+                else Skip.NOT
+            )
             buffer = Buffer(operand, (), operand.shape, before=kind == Kind.BEFORE)
             self._add(scope, buffer, op, kind, origin, (site,), i, skip)
 
@@ -285,15 +323,16 @@ class KernelSurvey:
         path: Any,
         trees: Any,
     ) -> Tree:
-        """Sites that stand for what control flow hands on. Only an array that was so far seen in
-        windows is read: the rest was recorded where it was written."""
+        """Sites that stand for what control flow hands on. Only a result, or an array that was so
+        far seen in windows, is read: the rest was recorded where it was written."""
         if shape.element_type == hlo.TUPLE:
             return [
                 self._join(scope, op, kind, member, (*path, i), [_member(t, i) for t in trees])
                 for i, member in enumerate(shape.tuple_shapes)
             ]
         partial = kind == Kind.EXIT and trees[0] in self._partial
-        skip = "" if partial else HANDED_ON
+        returned = kind != Kind.CARRY and (op.name, path) in self._returned
+        skip = Skip.NOT if partial or returned else Skip.HANDED_ON
         origin = self._origin(op)._replace(op=op.name)
         result = path[0] if path else 0
         number = self._add(scope, Buffer(op, path, shape), op, kind, origin, trees, result, skip)
@@ -396,6 +435,13 @@ _INCIDENTAL = (
     *("name", "id", "metadata", "operand_ids", "control_predecessor_ids", "original_value"),
     *("called_computation_ids", "backend_config", "backend_config_payload"),
 )
+
+
+def _paths(shape: hlo.Shape) -> Iterator[tuple[int, ...]]:
+    if shape.element_type != hlo.TUPLE:
+        yield ()
+    for i, member in enumerate(shape.tuple_shapes):
+        yield from ((i, *path) for path in _paths(member))
 
 
 def _member(tree: Tree, index: int) -> Tree:

@@ -27,7 +27,7 @@ from hlosum.formats import limits, log, plan, site_codec
 from hlosum.formats.log import RowFormat
 from hlosum.formats.options import Options
 from hlosum.formats.plan import Kernels
-from hlosum.formats.sites import RECOMPUTED, Kind, Site, SiteTable
+from hlosum.formats.sites import Kind, Site, SiteTable, Skip
 from hlosum.rewrite import survey
 from hlosum.rewrite.kernel import calls as kernel_calls
 from hlosum.rewrite.kernel.sites import KernelSurvey, log_parameter, schedule_fingerprint
@@ -142,5 +142,7 @@ def _with_recomputed(table: SiteTable, module: hlo.Module) -> SiteTable:
     for op in filter(hlo.is_repeat, module.scheduled()):
         if not (name := op.name.partition(".remat")[0]).startswith("hlosum"):
             origin = module.place(op).origin(op.name)
-            added.append(Site(Kind.VALUE, origin, operands=tuple(results[name]), skip=RECOMPUTED))
+            added.append(
+                Site(Kind.VALUE, origin, operands=tuple(results[name]), skip=Skip.RECOMPUTED)
+            )
     return replace(table, sites=(*table.sites, *added))

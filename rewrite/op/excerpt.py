@@ -11,7 +11,7 @@ from hlosum.dialects.mlir import module as mlir
 from hlosum.formats import dtypes
 from hlosum.formats.options import Options
 from hlosum.formats.sites import ARGUMENT, Kind
-from hlosum.rewrite.op import probes as op_probes
+from hlosum.rewrite.op import probes
 from hlosum.rewrite.op.sites import OpSurvey
 from hlosum.rewrite.survey import Tap, taps
 
@@ -33,7 +33,7 @@ def with_barriers(module: ir.Module) -> ir.Module:
             made = mlir.producer(tap.value)
             start = ir.InsertionPoint.at_block_begin
             with ir.InsertionPoint.after(made) if made else start(tap.value.owner):
-                op_probes.reroute(tap.value, lambda x: x.apply("optimization_barrier"))
+                probes.reroute(tap.value, lambda x: x.apply("optimization_barrier"))
     return module
 
 

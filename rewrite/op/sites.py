@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlosum.dialects.mlir import builder, meshes
 from hlosum.dialects.mlir import module as mlir
@@ -17,7 +18,7 @@ from hlosum.errors import InputError
 from hlosum.formats import dtypes, reference
 from hlosum.formats.log import RowFormat
 from hlosum.formats.options import Options
-from hlosum.formats.sites import ARGUMENT, NONE, Kind, Origin, Site
+from hlosum.formats.sites import ARGUMENT, AXES, NONE, Kind, Origin, Site, Skip, Traits
 from hlosum.rewrite import survey
 from hlosum.rewrite.op import trips
 from hlosum.rewrite.survey import Branches, Loop, Step, Survey, Tap
@@ -37,7 +38,8 @@ _PER_ELEMENT = _named(
 _SAME_ELEMENTS = _named("reshape convert broadcast_in_dim sdy.sharding_constraint")
 _UNTOLD = {"value", "backend_config", "channel_handle", "api_version", "called_computations"}
 _LARGEST_KNOWN = 2**24  # past this, the device reads a splat faster than the host works it out
-_NOWHERE = Place()
+_WITH_TRAITS = {*AXES, "stablehlo.custom_call"}
+_NOWHERE, _NO_TRAITS = Place(), Traits()
 
 
 @dataclass
@@ -68,6 +70,7 @@ class OpSurvey:
         self._places: dict[Any, Place] = {}
         self._types: dict[ir.Type, tuple[tuple[int, ...], str]] = {}
         self._texts: dict[ir.Attribute, str] = {}
+        self._filtered: dict[int, tuple[int, Tap]] = {}
         self._origin = cache(Place.origin)
         self._anchor = self._stretch = NONE
 
@@ -76,10 +79,14 @@ class OpSurvey:
         for i, value in enumerate(block.arguments):
             on_host = marks is not None and "_host" in str(marks[i])
             origin = place_of(value.location).origin(ARGUMENT)
-            self._add(scope, value, None, origin, (), i, skip=survey.ON_HOST if on_host else "")
+            self._add(scope, value, None, origin, (), i, skip=Skip.ON_HOST if on_host else Skip.NOT)
         self._ops(mlir.operations(block)[:-1], scope)
         self.steps = scope.steps
         self.results = self._sites(mlir.terminator(block).operands)
+        # Which values are results is known only now, with every call inlined.
+        for number in sorted(self._filtered.keys() & self.results, reverse=True):
+            self.survey.change(number, skip=Skip.NOT)
+            self.steps.insert(*self._filtered[number])
 
     def _ops(self, ops: Iterable[ir.Operation], scope: _Scope) -> None:
         for op in ops:
@@ -118,34 +125,34 @@ class OpSurvey:
             users = (use.owner.operation for use in op.result.uses)
             placed = [op, *(user for user in users if not user.name.endswith("return"))][-1]
         origin, text = self._origin(self._place(placed, scope), name), self._attributes(op)
+        traits = _traits_of(op) if name in _WITH_TRAITS else _NO_TRAITS
         if (len(op.regions) and name not in _PER_ELEMENT) or name == "func.call":
-            why = f"the inside of this {name} is not entered; its results are recorded"
-            self.survey.add(Site(Kind.VALUE, origin, loop=scope.loop, skip=why))
+            self.survey.add(Site(Kind.VALUE, origin, loop=scope.loop, skip=Skip.NOT_ENTERED))
         for i, value in enumerate(results):
             sources = operands[i : i + 1] if name == "stablehlo.optimization_barrier" else operands
             skip = self._why_not(op, name, value, scope)
             self._add(
                 scope, value, op, origin, sources, i,
-                skip=skip, attributes=text, collective=name in _COLLECTIVES,
+                skip=skip, attributes=text, traits=traits, collective=name in _COLLECTIVES,
             )  # fmt: skip
 
-    def _why_not(self, op: ir.Operation, name: str, value: ir.Value, scope: _Scope) -> str:
+    def _why_not(self, op: ir.Operation, name: str, value: ir.Value, scope: _Scope) -> Skip:
         if name == "stablehlo.custom_call":
             target = mlir.call_target(op)
             if target.startswith(("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")):
                 raise InputError("the module's manual sharding is not Shardy's: use level 'kernel'")
             if target == "AllocateBuffer":
-                return survey.UNINITIALISED
+                return Skip.UNINITIALISED
             if target == "annotate_device_placement" and "_host" in self._attributes(op, all=True):
-                return survey.ON_HOST
+                return Skip.ON_HOST
             if len(op.results) > 1 and next(iter(value.uses), None) is None:
-                return survey.UNUSED
+                return Skip.UNUSED
         elif name in _UPDATES and scope.loop != NONE and self._derive:
             update = self.survey.sites[self._site_of[op.operands[_UPDATES[name]]]]
             whole = self.survey.sites[self._site_of[op.operands[0]]]
             if survey.is_small_update(whole.size, update.size):
-                return survey.UPDATED_IN_PLACE
-        return ""
+                return Skip.UPDATED_IN_PLACE
+        return Skip.NOT
 
     def _attributes(self, op: ir.Operation, *, all: bool = False) -> str:
         """What tells this op from another of its name, such as a comparison's direction."""
@@ -167,7 +174,7 @@ class OpSurvey:
         operands: tuple[int, ...],
         result: int = 0,
         kind: Kind = Kind.VALUE,
-        skip: str = "",
+        skip: Skip = Skip.NOT,
         **extra: Any,
     ) -> int:
         if (described := self._types.get(value.type)) is None:
@@ -179,7 +186,7 @@ class OpSurvey:
         number = self._site_of[value] = self.survey.add(
             Site(
                 kind, origin, self._crop.get(len(self.survey.sites), shape), dtype, operands,
-                scope.loop, result, skip=skip or ("" if dtype else survey.NOT_AN_ARRAY),
+                scope.loop, result, skip=skip or (Skip.NOT if dtype else _no_array(value.type)),
                 per_device=scope.per_device, conditional=scope.conditional, **extra,
             )
         )  # fmt: skip
@@ -188,6 +195,8 @@ class OpSurvey:
         if site.has_records and not derived:
             scope.steps.append(Tap(number, value, op))
             self._anchor = number
+        elif site.skip == Skip.FILTERED:
+            self._filtered[number] = len(scope.steps), Tap(number, value, op)
         return number
 
     def _derived(self, number: int, site: Site, op: ir.Operation) -> bool:
@@ -301,6 +310,25 @@ _RULES = {
     meshes.MANUAL: OpSurvey._manual,
 }
 _UPDATES = {"stablehlo.dynamic_update_slice": 1, "stablehlo.scatter": -1}
+
+
+def _no_array(kind: ir.Type) -> Skip:
+    return Skip.UNREADABLE if isinstance(kind, ir.ShapedType) else Skip.NOT_AN_ARRAY
+
+
+def _traits_of(op: ir.Operation) -> Traits:
+    if op.name not in AXES:
+        return Traits(calls_python="callback" in mlir.call_target(op))
+    given = mlir.attributes(op)
+    if op.name == "stablehlo.dot_general":
+        numbers = stablehlo.DotDimensionNumbers(given["dot_dimension_numbers"])
+    elif op.name == "stablehlo.gather":
+        numbers = stablehlo.GatherDimensionNumbers(given["dimension_numbers"])
+    elif op.name == "stablehlo.concatenate":
+        return Traits(axes=((given["dimension"].value,),))
+    else:
+        return Traits(axes=tuple(tuple(given[name]) for name in AXES[op.name]))
+    return Traits(axes=tuple(tuple(getattr(numbers, name)) for name in AXES[op.name]))
 
 
 def _keeps_order(op: ir.Operation) -> bool:

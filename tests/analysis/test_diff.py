@@ -91,8 +91,6 @@ def test_what_was_not_compared_is_never_the_same():
     lossy = traced(looped, capacity=10)
     assert hlosum.diff(lossy, lossy).verdict == "inconclusive"
     assert hlosum.diff(lossy, clean()).verdict == "inconclusive"
-    disjoint = traced(looped, include="op:tanh"), traced(looped, include="op:cosine")
-    assert hlosum.diff(*disjoint).verdict == "inconclusive"
     assert hlosum.diff(clean(), traced(lambda x: x.sum())).verdict == "inconclusive"
 
 
@@ -160,7 +158,7 @@ class TestRecordings:
         report = hlosum.diff(a, b)
         assert (report.first.step, report.first.op) == (4, "stablehlo.tanh")
         assert "Compared steps 2-4 of looped." in report.notes
-        assert "Only b has steps 6-7 of looped." in report.notes
+        assert "Only b has steps 6-7 of looped" in str(report)
         assert not any("columns" in vars(part) for part in a.parts)
 
     def test_a_difference_that_comes_in_points_to_an_earlier_step(self):

@@ -165,7 +165,7 @@ FOUND = [
     (jax.vmap(branching), f32([1, 2], [-1, -2]), "sqrt", ()),
     (large_stack, f32(20.5), "sqrt", (21,)),
     (out_of_bounds, f32(1, 2), "select", ()),
-    (not_positive_definite, f32(1, -1), "select", ()),
+    pytest.param(not_positive_definite, f32(1, -1), "select", (), marks=pytest.mark.hardware),
     (decoy_in_the_other_arm, f32(1, -2), "sqrt", ()),
     (later_decoy, f32(1, -2), "sqrt", ()),
     (decoy_in_the_same_array, f32(0, 1, 4), "sqrt", ()),
@@ -236,10 +236,15 @@ def test_an_unobserved_birth_is_a_suspect():
     assert "stablehlo.sqrt" in [origin.op for origin in cause.suspects]
 
 
-@pytest.mark.parametrize("options", [{"capacity": 5}, {"include": "op:subtract"}])
-def test_unseen_results_are_never_clean(options):
-    trace = hlosum.trace(nested, **options)(f32(9.5))[1]
+def test_lost_results_are_never_clean():
+    trace = hlosum.trace(nested, capacity=5)(f32(9.5))[1]
     assert hlosum.find_nan(trace).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("level", ["op", "kernel"])
+def test_no_filter_hides_a_result(level):
+    trace = hlosum.trace(large_stack, include="op:nothing", level=level)(f32(20.5))[1]
+    assert hlosum.find_nan(trace).verdict == "found"
 
 
 @pytest.mark.parametrize("level", ["op", "kernel"])

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +74,7 @@ def test_a_reproducer_and_a_page_are_written(cli, files, tmp_path):
     assert cli("replay", tmp_path).status == 1
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="imports are not lazy")
 def test_saved_traces_need_no_jax(python, files):
     script = (
         "import sys; from hlosum.cli.main import run; "

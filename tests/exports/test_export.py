@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import hlosum
-from hlosum.analysis.flow import Flow
 from hlosum.exports.edges import edges_of
 from hlosum.exports.export import export
+from hlosum.traces.flow import Flow
 from hlosum.traces.trace import Trace
 from tests.exports import browser, programs
 from tests.exports.programs import saved

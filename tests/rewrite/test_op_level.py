@@ -8,7 +8,7 @@ import pytest
 import hlosum
 from hlosum.dialects.loading.read import read
 from hlosum.dialects.mlir import contract
-from hlosum.rewrite import survey
+from hlosum.formats.sites import Skip
 
 pytestmark = pytest.mark.core
 T = "tensor<4xf32>"
@@ -51,8 +51,8 @@ def test_the_portable_lowering_leaves_no_custom_call():
     assert "custom_call" not in str(hlosum.instrument(CHAIN, lower="portable"))
 
 
-def test_the_cuda_lowering_is_one_launch_for_each_value():
-    assert str(hlosum.instrument(CHAIN, lower="cuda")).count("__gpu$xla.gpu.ptx") == 3
+def test_the_cuda_lowering_lets_small_values_share_a_launch():
+    assert str(hlosum.instrument(CHAIN, lower="cuda")).count("__gpu$xla.gpu.ptx") == 1
 
 
 def test_a_reducer_is_not_entered():
@@ -84,7 +84,7 @@ def test_tokens_are_listed_as_skipped():
       return %u, %x : !stablehlo.token, {T} }}"""
     outputs, trace = hlosum.run(text, [X])
     assert [x.tolist() for x in outputs] == [X.tolist()]
-    assert [(s.site, s.reason) for s in trace.skipped] == [(i, survey.NOT_AN_ARRAY) for i in (0, 2)]
+    assert [(s.site, s.reason) for s in trace.skipped] == [(i, Skip.NOT_AN_ARRAY) for i in (0, 2)]
 
 
 def test_the_fingerprint_ignores_locations_and_nothing_else():

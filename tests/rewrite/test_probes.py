@@ -8,7 +8,7 @@ from jax import lax
 
 import hlosum
 from hlosum.formats.options import Point
-from hlosum.rewrite import survey
+from hlosum.formats.sites import Skip
 from tests.random_functions import bits
 
 pytestmark = pytest.mark.core
@@ -106,7 +106,7 @@ def test_the_op_level_records_a_stack_once_and_says_so():
     out, trace = hlosum.trace(stacking)(X)
     assert [r.checksum for r in trace.records if r.shape == out.shape][-1] == hlosum.checksum(out)
     assert not [r for r in trace.records if r.shape == out.shape and r.iteration]
-    assert survey.UPDATED_IN_PLACE in {each.reason for each in trace.skipped}
+    assert Skip.UPDATED_IN_PLACE in {each.reason for each in trace.skipped}
 
 
 def test_a_fault_in_a_product_leaves_the_rounding_of_earlier_trips():

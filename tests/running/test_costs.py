@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from hlosum.dialects import compat, hlo
 from hlosum.formats import log
 from hlosum.formats.options import Options
-from hlosum.formats.sites import RECOMPUTED
+from hlosum.formats.sites import Skip
 from hlosum.gpu_runtime import platforms
 from hlosum.running import costs
 from hlosum.running.modules import Runner
@@ -165,7 +165,7 @@ def test_kernels_that_xla_repeats_after_the_pass_are_listed():
 
     big = [np.ones((2048, 2048), np.float32)]
     table, kernels = kernel_level(jax.grad(loss), big, xla_gpu_memory_limit_slop_factor=0)
-    repeats = [site for site in table.sites if site.skip == RECOMPUTED]
+    repeats = [site for site in table.sites if site.skip == Skip.RECOMPUTED]
     assert repeats and all(site.origin.file == __file__ and site.operands for site in repeats)
     assert {op.name for op in kernels} <= {site.origin.op for site in table.sites}
 

@@ -8,8 +8,9 @@ from tests.exports import programs
 def test_numpy_columns_are_the_records_fields():
     trace = programs.joined(programs.with_nan(), programs.sharded())
     columns, missing = trace.to_numpy(), {"device": -1, "line": -1, "min": np.nan, "max": np.nan}
+    missing["rms"] = np.nan
     assert set(columns.pop("function")) == {"decay", "log"}
-    assert columns["checksum"].dtype == np.uint64 and len(columns) == 16
+    assert columns["checksum"].dtype == np.uint64 and len(columns) == 17
     for name, values in columns.items():
         fields = [getattr(record, name) for record in trace.records]
         np.testing.assert_equal(

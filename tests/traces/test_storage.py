@@ -58,7 +58,7 @@ def test_a_failed_save_leaves_the_old_file(trace, tmp_path, monkeypatch):
 
 def test_a_newer_format_asks_for_an_upgrade(trace, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 2)
+        patch.setattr(storage, "VERSION", 3)
         trace.save(tmp_path / "a.hsum")
-    with pytest.raises(hlosum.InputError, match=r"version 2.*upgrade hlosum"):
+    with pytest.raises(hlosum.InputError, match=r"version 3.*upgrade hlosum"):
         hlosum.load(tmp_path / "a.hsum")

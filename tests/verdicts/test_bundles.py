@@ -38,7 +38,13 @@ def npy(array, **keywords):
 
 
 def manifest(**changes):
-    fields = {"format": "hlosum-bundle", "version": 1, "inputs": 2, "compiler_options": {}}
+    fields = {
+        "format": "hlosum-bundle",
+        "version": 2,
+        "inputs": 2,
+        "results": 1,
+        "compiler_options": {},
+    }
     return {"manifest.json": json.dumps(fields | changes)}
 
 
@@ -54,7 +60,7 @@ def test_a_bundle_replays_with_its_random_state(bundle, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (manifest(version=2), "upgrade hlosum"),
+        (manifest(version=3), "upgrade hlosum"),
         (manifest(format="other"), "not an hlosum bundle"),
         (manifest(inputs=10**12), "not an hlosum bundle"),
         (manifest(compiler_options={"xla_dump_to": "elsewhere"}), "cannot hold the option"),

@@ -42,6 +42,7 @@ def test_a_fused_multiply_add_is_named_against_eager():
     assert (first.op, first.iteration) == ("stablehlo.subtract", (0,))
 
 
+@pytest.mark.cpu
 def test_skipped_rounding_is_laid_at_the_op_that_skips_it():
     def widened(a):
         total = a + a * a
@@ -68,6 +69,7 @@ def test_a_batch_is_compared_where_it_overlaps():
     assert hlosum.compare(centred, X[:2], b=X).first.op == "stablehlo.reduce"
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "b",
     [

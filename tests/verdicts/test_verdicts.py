@@ -12,11 +12,11 @@ from hlosum.running import subjects
 X = np.random.default_rng(0).uniform(1, 5, 64).astype(np.float32)
 
 
-def noisy(every=1):
+def noisy(every=1, until=np.inf):
     calls = itertools.count(1)
 
     def noise(x):
-        return x + np.float32(0 if (call := next(calls)) % every else call)
+        return x + np.float32(0 if (call := next(calls)) % every or call > until else call)
 
     def function(x):
         h = jnp.tanh(x)
@@ -65,7 +65,7 @@ def test_a_deterministic_function_keeps_its_arguments():
 
 
 def test_variation_that_hides_from_the_observed_runs_is_still_a_difference():
-    report = hlosum.check_determinism(noisy(every=5), X, runs=3)
+    report = hlosum.check_determinism(noisy(every=2, until=3), X, runs=3)
     assert (report.verdict, report.first) == ("different", None)
 
 
@@ -75,6 +75,7 @@ def test_one_run_compares_nothing():
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_a_scatter_add_with_collisions_is_named():
     def histogram(values, bins):
         return jnp.tanh(jnp.zeros(4).at[bins].add(values))

@@ -5,24 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from hlosum.analysis import ops, wording
-from hlosum.analysis.diff import roots
+from hlosum.analysis.diff import flips, roots
+from hlosum.analysis.diff.estimate import Mask
 from hlosum.analysis.diff.pairs import BITS, RANGES, Pairs
-from hlosum.analysis.flow import Flow, Node
 from hlosum.analysis.report import Cause
 from hlosum.formats import dtypes
-from hlosum.formats.sites import RECOMPUTED, Kind, Origin, Site
+from hlosum.formats.sites import Kind, Origin, Site, Skip
+from hlosum.traces.flow import Flow, Node
 from hlosum.traces.record import Record, record_at
 
 _JUMP = 20
 """How many times its inputs' error, or its dtype's rounding, makes an error a jump."""
 _JUMPS_TRIED = 200
+_ROUNDING_BITS = 4
+"""How many of a float's lowest bits another compilation may change in just one element."""
 _ROUNDS_DIFFERENTLY = (
     ops.SUMMING | {"custom_call", "select_and_scatter", "rng", "rng_bit_generator"},
     {"exponential", "log", "tanh", "power", "rsqrt", "logistic", "sine", "cosine", "erf", "divide"},
@@ -35,9 +38,13 @@ def best_line(record: Record, preferences: Sequence[Iterable[str]]) -> Record:
     for kinds in preferences:
         for origin in record.fused:
             if origin.file and ops.plain(origin.op) in kinds:
-                _, name, file, line, text = origin
-                return replace(record, name=name, file=file, line=line, text=text)
+                return placed_at(record, origin)
     return record
+
+
+def placed_at(record: Record, origin: Origin) -> Record:
+    _, name, file, line, text = origin
+    return replace(record, name=name, file=file, line=line, text=text) if file else record
 
 
 def _both(cause: Cause) -> tuple[Record, Record]:
@@ -54,59 +61,114 @@ class Blame:
 
     def at(self, pair: int, kind: str, why: str, **details: Any) -> Cause:
         pairs = self.pairs
-        error = float(pairs.sizes([pair])[0][0])
+        error = float(pairs.estimate([pair]).error[0])
         return Cause(
             kind, record_at(pairs.part_a, pairs.index_a[pair]), why,
             record_at(pairs.part_b, pairs.index_b[pair]), pairs.alignment.a.name,
             error=None if math.isnan(error) else error, **details,
         )  # fmt: skip
 
-    def explain(self, index: int) -> Cause:
-        """The cause of the root at `index` of `a`'s columns."""
+    def explain(self, index: int, *, decode: bool = True) -> Cause:
+        """The cause of the root at `index` of `a`'s columns. `decode` looks for a flipped bit."""
+        pair = int(self.pairs.index_a.searchsorted(index))
+        flip = self._flip(pair) if decode else None
+        cause = self._explained(pair, flipped=flip is not None)
+        if flip is None or cause.kind in ("edit", "constant"):
+            return cause
+        why = f"{cause.why} Only bit {flip.bit} of element {flip.element} differs"
+        site = self._sites[self.pairs.a.site[pair]]
+        if cause.kind != "argument" and cause.certain and not ops.may_vary(site):
+            why += ", which points to hardware and not to rounding"
+        return replace(cause, why=why + ".", element=flip.element, bit=flip.bit)
+
+    def _flip(self, pair: int) -> flips.Flip | None:
+        """Not one that another compilation's rounding could have made."""
+        pairs, site = self.pairs, self._sites[self.pairs.a.site[pair]]
+        if pairs.how[pair] != BITS or pairs.alignment.cropped or not site.dtype:
+            return None
+        flip = flips.flipped(pairs.a.take([pair]), pairs.b.take([pair]))
+        if flip is None or not self._recompiled or ops.is_argument(site):
+            return flip
+        dtype = dtypes.BY_NAME[site.dtype]
+        low = flip.bit % dtype.bits < _ROUNDING_BITS
+        return None if low or (site.size < 16 and self.is_rounding(pair)) else flip
+
+    def _explained(self, pair: int, *, flipped: bool) -> Cause:
         pairs = self.pairs
-        pair = int(pairs.index_a.searchsorted(index))
         site = self._sites[pairs.a.site[pair]]
         theirs = pairs.alignment.b.sites[pairs.b.site[pair]]
+        proved = partial(self.at, pair, certain=True)
         if ops.is_argument(site):
-            return self.at(pair, "argument", "The two runs were given different arguments.")
+            return proved("argument", "The two runs were given different arguments.")
         if site.origin.op == theirs.origin.op == "stablehlo.constant":
-            return self.at(pair, "constant", "The two programs have different constants here.")
-        if site.kind == Kind.BEFORE and not site.operands:
-            return self.at(pair, "argument", "This buffer differs before any kernel writes it.")
-        if site.kind in (Kind.BEFORE, Kind.AFTER):
+            if not pairs.alignment.same_program:
+                return proved("constant", "The two programs have different constants here.")
+        elif site.kind == Kind.BEFORE and not site.operands:
+            return proved("argument", "This buffer differs before any kernel writes it.")
+        elif site.kind in (Kind.BEFORE, Kind.AFTER):
             why = f"Its input matched when it was written, and not just {site.kind.name.lower()} "
-            return self.at(pair, "memory", why + "this kernel: memory changed in between.")
-        inputs, passed = self._flows[0].upstream(self._flows[0].node(index), self._by_bits)
+            return proved("memory", why + "this kernel: memory changed in between.")
+        flow = self._flows[0]
+        found, passed = flow.upstream(flow.node(pairs.index_a[pair]), self._by_bits)
+        inputs = pairs.index_a.searchsorted(found).tolist()
         if vague := [p for p in self._pairs_at(passed) if pairs.how[p] == RANGES]:
             return self._across_shapes(pair, vague)
+        equal = (pairs.how[inputs] == BITS).all() and not pairs.unequal[inputs].any()
+        equal = bool(equal) and not pairs.alignment.cropped
         if not pairs.alignment.same_program and (edit := self._edit(pair)):
-            return edit
-        cause = self._op(pair, inputs, self._unseen(passed) + self._recomputed(site))
-        if self._recompiled and cause.record.fused:
+            return replace(edit, certain=equal and edit.kind == "edit")
+        if unseen := self._unseen(passed) + self._recomputed(site):
+            why = "The nearest inputs that were compared agree, so it is this op or a suspect."
+            cause = self.at(pair, "op", why, suspects=unseen)
+        elif not equal:
+            cause = self.at(pair, "op", self._by_estimate(pair, inputs), inputs_matched=True)
+        elif not flipped and self._skips_rounding(pair, inputs):
+            cause = self._skipped_rounding(pair, inputs[0])
+        else:
+            cause = proved("op", "Its inputs match and its result does not.", inputs_matched=True)
+        if self._recompiled and cause.record.fused and not flipped:
             return replace(cause, record=best_line(cause.record, _ROUNDS_DIFFERENTLY))
         return cause
 
-    def _op(self, pair: int, inputs: list[int], unseen: tuple[Origin, ...]) -> Cause:
-        pairs, number = self.pairs, int(self.pairs.a.site[pair])
-        if unseen:
-            why = "The nearest inputs that were compared match, so it is this op or a suspect."
-            return self.at(pair, "op", why, certain=False, suspects=unseen)
-        if pairs.tolerance:
+    def _by_estimate(self, pair: int, inputs: list[int]) -> str:
+        if not self.pairs.tolerance:
+            return "Its inputs agree as far as they can be compared, and its result does not."
+        why = "Its error is far above its inputs'."
+        if self.pairs.differs[pair] and not self.pairs.differs[inputs].any():
             why = "Its inputs are within the tolerance, and its result is not."
-            if self._cancels(pair, self._input_pairs(pair)):
-                why += " Its terms cancel, so their rounding is enough: consider atol."
-            return self.at(pair, "op", why, inputs_matched=True)
-        if self._recompiled and len(inputs) == 1 and self._widens(number, inputs[0]):
-            why = (
-                "Its result is equal once stored, yet differs when widened, by "
-                f"{wording.place(self._sites[number].origin)}: one run skips its rounding."
-            )
-            seen = self.at(pair, "op", why)
-            source = int(pairs.index_a.searchsorted(inputs[0]))
-            cause = self.at(source, "op", why, inputs_matched=True)
-            return replace(cause, error=seen.error, shows_at=_both(seen))
-        why = "Its inputs match and its result does not."
-        return self.at(pair, "op", why, inputs_matched=True)
+        if self._cancels(pair, inputs):
+            why += " Its terms cancel, so their rounding is enough: consider atol."
+        return why
+
+    def _skips_rounding(self, pair: int, inputs: list[int]) -> bool:
+        """Whether it widens a computed value, and is off by no more than that value's rounding."""
+        site = self._sites[self.pairs.a.site[pair]]
+        if not self._recompiled or site.origin.op != "stablehlo.convert" or len(inputs) != 1:
+            return False
+        source = self._sites[self.pairs.a.site[inputs[0]]]
+        narrow, error = ops.epsilon(source.dtype), self.pairs.estimate([pair]).error[0]
+        computed = source.kind == Kind.VALUE and not ops.is_argument(source)
+        return bool(computed and 0 < ops.epsilon(site.dtype) < narrow and error <= narrow)
+
+    def _skipped_rounding(self, pair: int, source: int) -> Cause:
+        seen, convert = self.at(pair, "op", ""), self._sites[self.pairs.a.site[pair]].origin
+        why = (
+            "Its result is equal once stored, yet differs by its own rounding when widened, by "
+            f"{wording.place(convert)}: one run seems to skip that rounding."
+        )
+        cause = self.at(source, "op", why, inputs_matched=True, suspects=(convert,))
+        return replace(cause, error=seen.error, shows_at=_both(seen))
+
+    def is_rounding(self, pair: int) -> bool:
+        """Whether rounding, of this op or of its terms, is enough to explain its error."""
+        error = self.pairs.estimate([pair]).error[0]
+        if ops.is_argument(self._sites[self.pairs.a.site[pair]]):
+            return bool(error <= 2 * self._floor(pair))
+        if not (self._recompiled and np.isfinite(error)):
+            return False
+        return bool(error <= _JUMP * self._floor(pair)) or self._cancels(
+            pair, self._input_pairs(pair)
+        )
 
     def _by_bits(self, index: int) -> bool:
         pair = self.pairs.of_record(index)
@@ -131,14 +193,8 @@ class Blame:
 
     def _recomputed(self, site: Site) -> tuple[Origin, ...]:
         """Kernels that made an operand again, after it was recorded."""
-        last = takewhile(lambda each: each.skip == RECOMPUTED, reversed(self._sites))
+        last = takewhile(lambda each: each.skip == Skip.RECOMPUTED, reversed(self._sites))
         return tuple(each.origin for each in last if set(each.operands) & set(site.operands))
-
-    def _widens(self, number: int, operand: int) -> bool:
-        site, source = self._sites[number], self._sites[self.pairs.columns_a.site[operand]]
-        if site.origin.op != "stablehlo.convert" or ops.is_argument(source):
-            return False
-        return source.kind == Kind.VALUE and 0 < ops.epsilon(site.dtype) < ops.epsilon(source.dtype)
 
     def _across_shapes(self, pair: int, vague: list[int]) -> Cause:
         """Its inputs have other shapes. Rounding points to a sum, and more to the arguments."""
@@ -159,7 +215,7 @@ class Blame:
             likely, why, known = [pair], "Its inputs have other shapes,", "and look alike."
         return self.at(
             likely[0], "op" if rounding or likely == [pair] else "argument", f"{why} {known}",
-            certain=False, suspects=self._unseen((self.pairs.a.site[p], 0) for p in vague),
+            suspects=self._unseen((self.pairs.a.site[p], 0) for p in vague),
             remedy="hlosum.compare reruns both, and compares what they have in common by bits",
         )  # fmt: skip
 
@@ -233,32 +289,33 @@ class Blame:
         names = ops.inside(self._sites[self.pairs.a.site[pair]])
         if not inputs or not ({"add", "subtract"} | ops.SUMMING).intersection(names):
             return False
-        _, distances, norms = self.pairs.sizes([pair, *inputs])
+        distances, _, _, norms = self.pairs.estimate([pair, *inputs])
         slack = np.maximum(distances[1:], self._floor(pair) * norms[1:])
         return bool(distances[0] <= _JUMP * slack.max() and 4 * norms[0] < norms[1:].max())
 
-    def jump(self) -> Cause | None:
-        pairs = self.pairs
+    def jump(self, among: Mask) -> int | None:
+        """The first record of those sites whose error is far above its inputs' and rounding."""
+        pairs, tried = self.pairs, 0
         if not pairs.alignment.a.measured:
             return None
-        tried = 0
         # The first trips of a loop settle most cases, and spare sizing millions of records.
-        unequal = np.flatnonzero(pairs.unequal)
+        unequal = np.flatnonzero(pairs.unequal & among[pairs.a.site])
         for begin in range(0, len(unequal), 2**16):
             at = unequal[begin : begin + 2**16]
             large = np.zeros(len(pairs), bool)
-            large[at] = pairs.sizes(at)[0] > _JUMP * 2.0**-20
+            large[at] = pairs.estimate(at).error > _JUMP * 2.0**-20
             for index in np.sort(roots.onset(pairs, large).starts).tolist():
                 pair = int(pairs.index_a.searchsorted(index))
                 if self._jumps(pair):
-                    return self.at(pair, "op", "Its error is far above its inputs' and rounding.")
+                    return int(index)
                 if (tried := tried + 1) == _JUMPS_TRIED:
                     return None
         return None
 
     def _jumps(self, pair: int) -> bool:
         inputs = self._input_pairs(pair)
-        error, *before = self.pairs.sizes([pair, *inputs])[0]
+        error, *before = self.pairs.estimate([pair, *inputs]).error
+        before = np.nan_to_num(before, posinf=np.inf).tolist()
         exact = not ops.epsilon(self._sites[self.pairs.a.site[pair]].dtype)
         if exact and any(before):  # a comparison turns any error into a large one
             return False

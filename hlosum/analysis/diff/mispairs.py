@@ -10,7 +10,8 @@ import numpy as np
 
 from hlosum.analysis import ops
 from hlosum.analysis.diff import roots
-from hlosum.analysis.diff.pairs import Alignment, Mask, Pairs
+from hlosum.analysis.diff.estimate import Mask
+from hlosum.analysis.diff.pairs import Alignment, Pairs
 from hlosum.formats.sites import NONE, SiteTable
 
 _GROSS = 1e-4
@@ -31,7 +32,8 @@ def mispaired(pairs: Pairs) -> Mask:
     if not gross.any():
         return gross
     candidates = gross.copy()
-    if table.level == alignment.b.level == "op":  # any two kernels may hold different ops
+    # Any two kernels may hold different ops, and any two corners different data.
+    if table.level == alignment.b.level == "op" and not alignment.cropped:
         taken = np.isin(np.arange(len(alignment.b.sites)), alignment.sites)
         reworked = _lines(table, alignment.sites == NONE) | _lines(alignment.b, ~taken)
         at = np.flatnonzero(gross).tolist()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hlosum.analysis import ops
 from hlosum.analysis.diff.align import align, same_program
+from hlosum.analysis.diff.estimate import EXACT, Estimate, Floats, Mask, Tolerance, estimate
 from hlosum.errors import InputError
 from hlosum.formats import log
 from hlosum.formats.options import Options
@@ -17,47 +19,25 @@ from hlosum.formats.sites import NONE, SiteTable
 from hlosum.traces.columns import Columns, Ints
 from hlosum.traces.part import Part
 
-Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
-
 BITS, VALUES, RANGES = range(3)
-"""How two sites compare: by checksum; by sketch, across dtypes; by statistics, across shapes."""
-
-_SKETCH_NOISE = 2e-6  # float32 sums taken in another order
-_OTHER_SCALE = 16  # ranges this far apart are not two samples of one thing
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """A value passes if its error's root mean square is within `atol` plus `rtol` of its own."""
-
-    rtol: float = 0.0
-    atol: float = 0.0
-
-    def __post_init__(self) -> None:
-        if not (0 <= self.rtol < np.inf and 0 <= self.atol < np.inf):
-            raise InputError(f"a tolerance is zero or more, not {self.rtol} and {self.atol}")
-
-    def __bool__(self) -> bool:
-        return bool(self.rtol or self.atol)
-
-
-EXACT = Tolerance()
+"""How two sites compare: by checksum; by estimate, across dtypes or format versions; or, across
+shapes, not at all."""
 
 
 class Alignment:
     """Two site tables, and how their sites compare. `pieces` is whether devices correspond."""
 
     def __init__(self, a: SiteTable, b: SiteTable, *, pieces: bool = True) -> None:
-        if a.algorithm != b.algorithm:
+        if a.algorithm != b.algorithm and not (a.measured and b.measured):
             raise InputError(
                 f"checksums of {a.algorithm} and of {b.algorithm} cannot be compared: "
                 "make both traces with the same tool"
             )
-        self.a, self.b, self._pieces = a, b, pieces
+        self.a, self.b, self.pieces = a, b, pieces
         self.same_program = same_program(a, b)
         self.same_layout = a is b or (
             self.same_program
+            and a.rows is b.rows
             and _observing(a) == _observing(b)
             and (a.options == b.options or np.array_equal(a.column("follows"), b.column("follows")))
         )
@@ -67,10 +47,10 @@ class Alignment:
     def sites(self) -> Ints:
         """For each site of `a`, its site in `b`, or `NONE`."""
         sites = align(self.a, self.b)
-        if not (self.same_program and self._pieces):
+        if not (self.same_program and self.pieces):
             at = np.flatnonzero(sites != NONE)
             ours, theirs = self.a.column("per_device")[at], self.b.column("per_device")[sites[at]]
-            sites[at[(ours != theirs) if self._pieces else (ours | theirs) > 0]] = NONE
+            sites[at[(ours != theirs) if self.pieces else (ours | theirs) > 0]] = NONE
         return sites
 
     def unmatch(self, sites: Mask) -> None:
@@ -89,18 +69,36 @@ class Alignment:
         how = np.full(len(self.a.sites), BITS)
         if self.same_layout:
             return how
-        crops = (Options.from_json(table.options).crop for table in (self.a, self.b))
-        if self.same_program and not any(crops):
+        if self.a.rows is not self.b.rows:
+            how[:] = VALUES
+        if self.same_program and not self.cropped:
             return how
         for i, j in enumerate(self.observed.tolist()):
             if j == NONE:
                 continue
             ours, theirs = self.a.sites[i], self.b.sites[j]
-            if ours.shape != theirs.shape and _squeezed(ours.shape) != _squeezed(theirs.shape):
+            if not same_shape(ours.shape, theirs.shape):
                 how[i] = RANGES
             elif ours.dtype != theirs.dtype:
                 how[i] = VALUES
         return how
+
+    @cached_property
+    def cropped(self) -> bool:
+        """Whether some records are of a value's leading corner."""
+        return any(Options.from_json(table.options).crop for table in (self.a, self.b))
+
+    @cached_property
+    def other_sizes(self) -> bool:
+        """Whether the runs' arguments differ in a dimension, such as the batch's."""
+        if self.same_program:
+            return False
+        given = takewhile(
+            lambda pair: ops.is_argument(pair[0]), zip(self.a.sites, self.sites, strict=True)
+        )
+        return self.cropped or any(
+            j != NONE and not same_shape(site.shape, self.b.sites[j].shape) for site, j in given
+        )
 
     @cached_property
     def _records_per_tag(self) -> Ints:
@@ -125,8 +123,9 @@ def _observing(table: SiteTable) -> Options:
     return replace(Options.from_json(table.options), fault=None, capture=(), capacity=None)
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
+def same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """But for axes of size 1, which move no element."""
+    return a == b or [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
 class Pairs:
@@ -152,45 +151,36 @@ class Pairs:
     @cached_property
     def unequal(self) -> Mask:
         """Whether the values are known not to be the same."""
-        unequal = self.a.checksum != self.b.checksum
-        if (at := np.flatnonzero(unequal & (self.how != BITS))).size:
-            floor = np.where(self.how[at] == VALUES, _SKETCH_NOISE, 0)
-            unequal[at] = self.sizes(at)[0] > floor
+        unequal = (self.a.checksum != self.b.checksum) & (self.how == BITS)
+        if (at := np.flatnonzero(self.how == VALUES)).size:
+            zeros = self.a.take(at).zero_count != self.b.take(at).zero_count
+            unequal[at] = (self.estimate(at).low > 0) | zeros
         return unequal
 
     @cached_property
     def differs(self) -> Mask:
-        """Whether they are further apart than the tolerance allows."""
+        """Whether they seem further apart than the tolerance allows."""
         if not self.tolerance:
             return self.unequal
         differs, at = self.unequal.copy(), np.flatnonzero(self.unequal)
-        error, distance, _ = self.sizes(at)
-        slack = self.tolerance.atol * np.sqrt(self.alignment.a.column("size")[self.a.site[at]])
-        with np.errstate(all="ignore"):
-            differs[at] = ~(error <= self.tolerance.rtol + np.nan_to_num(error * slack / distance))
-        return differs | (self.unequal & ~np.isfinite(self.error))
+        found = self.estimate(at)
+        differs[at] = found.distance > self.tolerance.allowed(found.norm, self.a.size[at])
+        return differs
 
     @cached_property
     def error(self) -> Floats:
         """An estimate of ‖a - b‖ / ‖a‖: 0 for equal bits, inf where NaNs or infs differ, and NaN
         where there is nothing to estimate it from."""
         error, at = np.zeros(len(self)), np.flatnonzero(self.a.checksum != self.b.checksum)
-        error[at] = self.sizes(at)[0]
+        error[at] = self.estimate(at).error
         return error
 
-    def sizes(self, at: Any) -> tuple[Floats, Floats, Floats]:
-        """Estimates of the relative error, of ‖a - b‖ and of ‖a‖, for the pairs at `at`."""
-        a, b, how = self.a.take(at), self.b.take(at), self.how[at]
+    def estimate(self, at: Any) -> Estimate:
+        """For the pairs at `at`."""
+        a, b = self.a.take(at), self.b.take(at)
         if not self.alignment.a.measured:
-            return (np.full(len(a), np.nan),) * 3
-        with np.errstate(all="ignore"):
-            distance, norm = _length(a.sketch - b.sketch), _length(a.sketch)
-            distance[a.checksum == b.checksum] = 0
-            error = np.where(distance == 0, 0, distance / np.where(norm > 0, norm, distance))
-        error[(a.nan_count != b.nan_count) | (a.inf_count != b.inf_count)] = np.inf
-        if (ranges := np.flatnonzero(how == RANGES)).size:
-            error[ranges] = np.where(_unlike(a.take(ranges), b.take(ranges)), np.inf, np.nan)
-        return error, distance, norm
+            return Estimate(*np.full((4, len(a)), np.nan))
+        return Estimate(*np.where(self.how[at] == RANGES, np.nan, estimate(a, b)))
 
     def of_record(self, index: int, *, in_b: bool = False) -> int | None:
         """The pair that a record of `a`, or of `b`, is in."""
@@ -211,20 +201,6 @@ class Pairs:
         observed = self.alignment.observed
         ours = np.count_nonzero(observed[self.columns_a.site] != NONE)
         return int(ours + np.isin(self.columns_b.site, observed).sum()) - 2 * len(self)
-
-
-def _length(sketch: NDArray[np.float32]) -> Floats:
-    return np.sqrt(np.einsum("ij,ij->i", sketch, sketch, dtype=np.float64))
-
-
-def _unlike(a: Columns, b: Columns) -> Mask:
-    """Whether values of different shapes are too unlike to be batches of the same data."""
-    unlike = ((a.nan_count > 0) != (b.nan_count > 0)) | ((a.inf_count > 0) != (b.inf_count > 0))
-    tops = [np.maximum(abs(each.min), abs(each.max)) for each in (a, b)]
-    sizes = [each.table.column("size")[each.site] for each in (a, b)]
-    spread = (np.minimum(*sizes) >= 16) & (a.min < a.max) & (b.min < b.max)
-    room = _OTHER_SCALE * np.maximum(*sizes) / np.maximum(np.minimum(*sizes), 1)
-    return unlike | (spread & (np.maximum(*tops) > room * np.minimum(*tops)))
 
 
 def _match(sites: Ints, a: Columns, b: Columns) -> tuple[Ints, Ints]:

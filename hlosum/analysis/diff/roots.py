@@ -1,8 +1,8 @@
 """Root causes: the differing records that no other difference leads to.
 
-The work is done per site, not per record. A site is spoilt from its first differing record on,
-and one that was not compared is spoilt as soon as an operand is. A site is a root if it differs
-before any of its operands is spoilt. That can miss a second cause hidden behind a first, but it
+The work is done per site, not per record. A site is tainted from its first differing record on,
+and one that was not compared is tainted as soon as an operand is. A site is a root if it differs
+before any of its operands is tainted. That can miss a second cause hidden behind a first, but it
 never names a consequence.
 """
 
@@ -16,7 +16,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hlosum.analysis import ops
-from hlosum.analysis.diff.pairs import BITS, Mask, Pairs
+from hlosum.analysis.diff.estimate import Mask
+from hlosum.analysis.diff.pairs import BITS, RANGES, Alignment, Pairs
 from hlosum.formats.sites import NONE, Kind, SiteTable
 from hlosum.traces.columns import Columns, Ints
 
@@ -127,24 +128,26 @@ def _counts(columns: Columns) -> Ints:
 class Roots:
     """The root causes among one execution's devices."""
 
-    def __init__(self, pairs: Pairs, onsets: Sequence[Onset]) -> None:
-        alignment = pairs.alignment
+    def __init__(
+        self, alignment: Alignment, onsets: Sequence[Onset], *, by_estimate: bool = False
+    ) -> None:
+        """With `by_estimate`, a site that does not differ is taken to agree, though not by bits."""
         self._table, self._onsets = alignment.a, onsets
         self.graph = graph_of(alignment.a)
-        self.through = (alignment.observed == NONE) | (alignment.how != BITS) | self.graph.windows
+        vague = alignment.how == RANGES if by_estimate else alignment.how != BITS
+        self.through = (alignment.observed == NONE) | vague | self.graph.windows
         """Sites whose records do not prove that their values agree."""
-        self.through |= bool(pairs.tolerance)
 
     @cached_property
     def _anywhere(self) -> Ints:
-        """When each site is first spoilt on any device."""
+        """When each site is first tainted on any device."""
         times = np.full(self.graph.size, NEVER)
         for each in self._onsets:
             times = np.minimum(times, self._seeds(each))
         return self.graph.spread(times, self.through)
 
     def _seeds(self, own: Onset) -> Ints:
-        """After other trips, a loop's unobserved result is spoilt though no paired trip differs."""
+        """After other trips, a loop's unobserved result is tainted though no pair differs."""
         graph, times = self.graph, own.times(self.graph.size)
         if len(own.detoured) and len(own.starts):
             left = np.isin(self._table.column("loop")[graph.tail], own.detoured)
@@ -152,11 +155,11 @@ class Roots:
             times[exits] = np.minimum(times[exits], own.starts.min())
         return times
 
-    def on(self, device: int, spoilt: Mask | None = None) -> Ints:
-        """The roots' positions in that device's columns, in order. `spoilt` sites never agreed."""
+    def on(self, device: int, tainted: Mask | None = None) -> Ints:
+        """The roots' positions in that device's columns, in order. `tainted` sites never agreed."""
         graph, table, own = self.graph, self._table, self._onsets[device]
         first = own.times(graph.size)
-        seeds = self._seeds(own) if spoilt is None else np.where(spoilt, NONE, self._seeds(own))
+        seeds = self._seeds(own) if tainted is None else np.where(tainted, NONE, self._seeds(own))
         outside = np.full(graph.size, NEVER)
         if len(self._onsets) > 1:
             outside = np.where(
@@ -183,9 +186,8 @@ class Roots:
             return operands[0].loop in own.detoured
         return not self._table.measured and any(each.skip for each in operands)
 
-    @cached_property
-    def reach_results(self) -> Mask:
-        """Sites from which differences lead all the way to a result."""
-        spoilt, times = self._anywhere != NEVER, np.full(self.graph.size, NEVER)
-        times[[i for i in self._table.results if i != NONE and spoilt[i]]] = 0
-        return self.graph.spread(times, spoilt, backwards=True) == 0
+    def reaching(self, results: Sequence[int]) -> Mask:
+        """Sites from which differences lead all the way to one of those sites."""
+        tainted, times = self._anywhere != NEVER, np.full(self.graph.size, NEVER)
+        times[list(results)] = 0
+        return self.graph.spread(times, tainted, backwards=True) == 0

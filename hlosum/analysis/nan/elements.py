@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlosum.analysis import ops
-from hlosum.analysis.diff.pairs import Mask
-from hlosum.formats.sites import Kind, Site
+from hlosum.analysis.diff.estimate import Mask
+from hlosum.formats.sites import AXES, Kind, Site
 
 Values = Sequence[NDArray[Any] | None]
 
@@ -69,15 +68,13 @@ def sources(
                 return wanted[window] if position else taken
             case "dot":
                 return taken | _undot(site, wanted, position, shapes)
-    except ValueError:  # attributes that are spelled some other way
+    except KeyError:  # an older spelling of the op, which has no traits
         return None
     return None
 
 
 def _ints(site: Site, name: str) -> tuple[int, ...]:
-    pattern = rf"\b{name} ?= ?(?:array<i64:?|\[)?([\d, ]*)"
-    match = re.search(pattern, site.attributes)
-    return tuple(map(int, re.findall(r"\d+", match[1]))) if match else ()
+    return site.traits.axes[AXES[site.origin.op].index(name)]
 
 
 def _window(starts: Values, size: Sequence[int], whole: Sequence[int]) -> tuple[slice, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlosum.analysis import ops
+from hlosum.formats import dtypes
 from hlosum.formats.sites import Kind, Site
 
 NAN, INF = "NaN", "inf"
@@ -104,6 +105,8 @@ def needs_inf(site: Site, operands: Operands) -> bool:
 def kind_of(site: Site, operands: Operands, what: str) -> str:
     """`invalid`, `overflow`, `pole` or `constant`, for an op that made what it has."""
     names = set(ops.inside(site))
+    if what == NAN and _overflows_to_nan(site, operands):
+        return "overflow"
     if site.fused and names <= ops.MOVING - {"convert"} | {"and", "or", "not"}:
         return "constant"  # a kernel's constants are inside it
     if what == NAN:
@@ -117,6 +120,19 @@ def kind_of(site: Site, operands: Operands, what: str) -> str:
     return "pole" if pole else "overflow"
 
 
+def _overflows_to_nan(site: Site, operands: Operands) -> bool:
+    """A type with no inf has only a NaN for what is too large."""
+    seen, op = [each for each in operands if each is not None], ops.plain(site.origin.op)
+    if any(each.inf for each in seen):
+        return False
+    if site.fused:
+        return bool(site.traits.narrow_dtype)
+    if not dtypes.BY_NAME[site.dtype].overflows_to_nan:
+        return False
+    undefined = op in LIKELY[NAN][0] and any(each.low <= 0 for each in seen[:1])
+    return not (undefined or (op == "divide" and any(each.zero for each in seen[1:])))
+
+
 def why(kind: str, site: Site, operands: Operands, what: str) -> str:
     op, seen = ops.plain(site.origin.op), [each for each in operands if each is not None]
     if kind == "argument":
@@ -128,10 +144,16 @@ def why(kind: str, site: Site, operands: Operands, what: str) -> str:
     if kind == "overflow":
         tops = [top for x in seen if not math.isnan(top := max(abs(x.low), abs(x.high)))]
         reach = f", from inputs that reach {max(tops):.4g}" if tops else ""
-        return f"It overflows {site.dtype}{reach}."
+        if what == INF:
+            return f"It overflows {site.dtype}{reach}."
+        narrow = site.traits.narrow_dtype or site.dtype
+        limit = f"its largest number is {ops.largest(narrow):g}, and it has no inf"
+        return f"It overflows {narrow}{reach}, and gives a NaN: {limit}."
     if op in _DOMAIN and seen and seen[0].low < 0:
         return f"It makes a NaN of a negative input, which goes down to {seen[0].low:.7g}."
     if any(each.inf for each in seen) and needs_inf(site, operands):
+        if dtypes.BY_NAME[site.dtype].overflows_to_nan:
+            return f"It makes a NaN of an inf, which {site.dtype} does not have."
         how = {"multiply": "0 * inf", "divide": "inf / inf", "add": "inf - inf"}
         how["subtract"] = how["add"]
         return f"It makes a NaN of an inf{f': {how[op]}' if op in how else ''}."

@@ -1,4 +1,4 @@
-"""Where the NaN or inf that reaches a result was born."""
+"""Where the NaN or inf that reaches a result was made."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlosum import progress
-from hlosum.analysis import executions, ops, wording
-from hlosum.analysis.diff.blame import best_line
-from hlosum.analysis.diff.traces import CAUSES
+from hlosum.analysis import evidence, executions, ops, wording
+from hlosum.analysis.diff import results
+from hlosum.analysis.diff.blame import best_line, placed_at
+from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
-from hlosum.analysis.flow import Node
-from hlosum.analysis.nan import origins
+from hlosum.analysis.nan import indices, masked, origins, repeats
 from hlosum.analysis.nan.origins import INF, NAN
-from hlosum.analysis.nan.walk import Birth, Demand, Trail
-from hlosum.analysis.report import Cause, Report
+from hlosum.analysis.nan.walk import Demand, Source, Walk
+from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
+from hlosum.analysis.report import CAUSES, Asks, Cause, Report
 from hlosum.formats import log
 from hlosum.formats.files import StrPath
-from hlosum.formats.options import Point
-from hlosum.formats.sites import HANDED_ON, NONE, Kind, SiteTable
+from hlosum.formats.options import Options, Point
+from hlosum.formats.sites import NONE, Kind
+from hlosum.traces.flow import Flow, Node
 from hlosum.traces.part import Part
 from hlosum.traces.record import Record, record_at
 from hlosum.traces.trace import Trace
@@ -37,81 +39,84 @@ class _Found(NamedTuple):
     cause: Cause
 
 
-def nan_origin(given: Trace | StrPath, fetch: Fetch | None = None) -> Report:
-    """The first execution with a non-finite result, and the op where that value was born."""
+def nan_origin(
+    given: Trace | StrPath, fetch: Fetch | None = None, really_finite: bool | None = None
+) -> Report:
+    """The first execution with a non-finite result, and the op that made that value.
+
+    `really_finite` is the judgement on the plain results, where someone has the arrays.
+    """
     trace = executions.as_trace(given)
-    report = Report("clean", "", a=trace)
-    doubts = dict.fromkeys([] if trace.finished else ["The recording was cut off, or still runs."])
-    masked, first_masked, searched, handed_on = 0, None, executions.executions(trace), set[str]()
+    report, gaps = Report(Asks.HEALTH, a=trace), dict.fromkeys(evidence.unrecorded(trace))
+    searched, examined, non_finite, handed_on = executions.executions(trace), 0, 0, False
+    remarks: list[Note] = []
+    masked_lines: list[Note] | None = None
     for execution in progress.shown(searched, "Searching"):
         if not execution[0].table.measured:
-            doubts["The trace holds only checksums, which say nothing of NaNs."] = None
+            gaps[Gap.ONLY_CHECKSUMS()] = None
             continue
-        search = _Search(trace, execution, fetch)
+        search, real = (
+            _Search(trace, execution, fetch),
+            _plain_is_finite(execution[0], really_finite),
+        )
         causes = search.causes()
-        doubts |= dict.fromkeys(search.doubts)
-        masked, first_masked = masked + search.non_finite, first_masked or search.earliest
+        if real and causes:
+            causes, remarks = [], [Remark.NAN_OF_OBSERVING()]
+        missing = [] if real or causes else search.gaps + [Gap.NO_ORIGIN()] * (real is False)
+        gaps |= dict.fromkeys(missing)
+        examined, non_finite = examined + (not missing), non_finite + search.non_finite
+        if search.masking and masked_lines is None and not causes:
+            with executions.visiting(trace, search.masking):
+                masked_lines = list(masked.by_line(search.masking.columns))
         # A mask or a `best_loss = inf` comes out of every step. Look on for something worse.
         benign = all(
             cause.kind == "constant"
-            or (cause.kind == "argument" and (not cause.record.nan_count or NAN in handed_on))
+            or (cause.kind == "argument" and (not cause.record.nan_count or handed_on))
             for cause in causes
         )
-        handed_on |= {NAN for cause in causes if cause.record.nan_count}
+        handed_on |= any(cause.record.nan_count for cause in causes)
         if causes and not (benign and report.causes):
-            report.causes, report.more_causes = causes[:CAUSES], len(causes[CAUSES:])
-            report.following = max(0, search.followed - len(causes))
-            report.verdict, report.summary = "found", _summary(causes[0])
-            report.summary += f", in {executions.described([execution])}" * (len(searched) > 1)
+            when = f", in {executions.described([execution])}" * (len(searched) > 1)
+            report = replace(
+                report, symptom=symptom_of(causes[0], when), causes=causes[:CAUSES],
+                more_causes=len(causes[CAUSES:]), following=max(0, search.followed - len(causes)),
+            )  # fmt: skip
         if not benign:
             break
+    calls = len(searched) + len(trace.missed)
+    report = replace(report, evidence=Evidence(Checked.FINITE(), calls, examined, tuple(gaps)))
     if report.causes:
-        report.notes += _caveats(report.causes[0], several=len(searched) > 1)
-        return report
-    if not searched:
-        doubts["The trace is empty."] = None
-    report.verdict = "inconclusive" if doubts else "clean"
-    report.summary = "not every result was seen" if doubts else "every result is finite"
-    report.notes = list(doubts)
-    if first_masked:
-        fate = "" if doubts else ", and none reaches a result"
-        report.notes.append(
-            f"NaNs or infs are in {wording.count(masked, 'record')}{fate}. "
-            f"The first is {wording.moment(first_masked)}."
-        )
+        return report.remarking(_caveats(report.causes[0], several=len(searched) > 1))
+    if masked_lines and not (gaps or remarks):
+        remarks = [Remark.MASKED(records=wording.count(non_finite, "record")), *masked_lines]
     if len(searched) > 1:
-        report.notes.append(f"Searched {executions.described(searched)}.")
-    return report
+        remarks.append(Remark.SEARCHED(calls=executions.described(searched)))
+    return report.remarking(remarks)
 
 
-def _summary(cause: Cause) -> str:
-    what = NAN if cause.record.nan_count and cause.kind not in ("overflow", "pole") else INF
-    fate = "turns into a result's NaN" if what == INF and cause.chain else "reaches a result"
-    return f"the {what} that {fate} comes from {wording.moment(cause.record)}"
+def _plain_is_finite(part: Part, given: bool | None) -> bool | None:
+    """None if that is unknown; or no alibi, as where the trace has a fault or rounds each op."""
+    if given is None and part.plain is not None:
+        given = not part.plain[:, log.NAN : log.ZERO].any()
+    options = Options.from_json(part.table.options) if given else None
+    return None if options and (options.fault or options.strict) else given
 
 
-def _caveats(cause: Cause, *, several: bool) -> Iterator[str]:
+def symptom_of(cause: Cause, when: str = "") -> Note:
+    record, where = cause.record, wording.moment(cause.record)
+    inf = not record.nan_count or (cause.kind in ("overflow", "pole") and record.inf_count)
+    if inf and cause.chain:
+        return Symptom.INF_TURNS_NAN(where=where, when=when)
+    return Symptom.NON_FINITE(what=INF if inf else NAN, where=where, when=when)
+
+
+def _caveats(cause: Cause, *, several: bool) -> Iterator[Note]:
     if cause.kind == "argument" and (several or cause.record.step):
-        yield "It came in as an argument: it was made on the host, or in an unrecorded step."
+        yield Remark.FROM_OUTSIDE()
     if len(cause.record.fused) > 1:
-        yield "The line is that of the kernel's likeliest op: level 'op' tells its ops apart."
+        yield Remark.LIKELIEST_OP()
     if not cause.certain and not cause.suspects:
-        yield "Counts cannot tell which of several was masked: this one is the likeliest."
-
-
-def _hidden_results(table: SiteTable) -> bool:
-    """Whether a result that could be non-finite has no record, nor is handed on from one."""
-    pending, seen = [i for i in table.results if i != NONE], set()
-    while pending:
-        site = table.sites[number := pending.pop()]
-        if number in seen or site.has_records or (site.dtype and not ops.epsilon(site.dtype)):
-            continue
-        seen.add(number)
-        if site.skip == HANDED_ON or site.kind == Kind.CARRY:
-            pending += site.operands
-        elif site.dtype:
-            return True
-    return False
+        yield Remark.LIKELIEST_ORIGIN()
 
 
 class _Search:
@@ -123,13 +128,14 @@ class _Search:
         self._crossings: dict[tuple[int, tuple[int, ...], str], Demand] = {}
         self._explained: set[tuple[int, tuple[int, ...], str]] = set()
         self._born: set[Node] = set()
-        self.doubts: list[str] = []
+        self.gaps: list[Note] = []
         self.non_finite = self.followed = 0
-        self.earliest: Record | None = None
+        self.masking: Part | None = None
+        """The first log that has a NaN or an inf."""
 
     def causes(self) -> list[Cause]:
-        if _hidden_results(self._table):
-            self.doubts.append("Some results have no records: trace again with no filter.")
+        if not results.all_recorded(self._table):
+            self.gaps.append(Gap.RESULT_UNSEEN())
         suspects = [part for part in self._parts if self._screen(part)]
         while True:
             crossings, found = len(self._crossings), []
@@ -147,9 +153,7 @@ class _Search:
                 causes.setdefault((record.site, cause.kind), cause)
                 devices[record.site, cause.kind] |= {record.device} - {None}
         ranked = [replace(c, devices=tuple(sorted(devices[k]))) for k, c in causes.items()]
-        if (
-            len(self._born) == len(ranked) == 1 and not ranked[0].suspects
-        ):  # nothing else could have reached it
+        if len(self._born) == len(ranked) == 1 and not ranked[0].suspects:  # there is no other
             return [replace(ranked[0], certain=True)]
         return ranked
 
@@ -157,14 +161,12 @@ class _Search:
         """Whether a log has any NaN or inf. Most have none, and are never decoded."""
         with executions.visiting(self._trace, part):
             if part.lost:
-                self.doubts.append("A log overflowed and lost records: give it a larger capacity.")
+                self.gaps.append(Gap.LOST())
             if not (part.rows[:, log.NAN : log.ZERO].any() or self._known_non_finite):
                 return False
             at = np.flatnonzero(part.columns.nan_count | part.columns.inf_count)
             self.non_finite += len(at)
-            if len(at) and not self.earliest:
-                made = (i for i in at if not ops.is_literal(self._table, part.columns.site[i]))
-                self.earliest = record_at(part, int(next(made, at[0])))
+            self.masking = self.masking or (part if len(at) else None)
             return bool(len(at)) and not part.lost
 
     @property
@@ -175,77 +177,106 @@ class _Search:
         return any(any(self._table.sites[i].known[span]) for i in known)
 
     def _on(self, part: Part) -> list[_Found]:
-        trail = Trail(part.columns, {})
-        found = self._walk(part, trail)
+        flow = Flow(part.columns, repeats.repeated(part.columns))
+        walk = Walk(flow, {})
+        found = self._walk(part, walk)
         unsure = any(not cause.certain for _, cause in found)
-        if self._fetch and unsure and trail.unsure and len(self._born) > 1:
+        if self._fetch and unsure and walk.unsure and len(self._born) > 1:
             frames, device = part.columns.frames, part.device if len(self._parts) > 1 else None
-            points = {Point(n, frames.iteration(f), device): (n, f) for n, f in trail.unsure}
+            points = {Point(n, frames.iteration(f), device): (n, f) for n, f in walk.unsure}
             values = {points[point]: value for point, value in self._fetch(list(points)).items()}
-            found = self._walk(part, Trail(part.columns, values)) or found
+            found = self._walk(part, Walk(flow, values)) or found
         return found
 
-    def _walk(self, part: Part, trail: Trail) -> list[_Found]:
+    def _walk(self, part: Part, walk: Walk) -> list[_Found]:
         found = []
         for what in (NAN, INF):
             starts = {(i, 0): Demand() for i in self._table.results if i != NONE}
-            starts |= self._from_other_devices(trail, what)
-            born = trail.births(starts, what)
-            self.followed = max(self.followed, trail.visited)
-            earliest: dict[tuple[int, str], Birth] = {}
-            self._born |= {birth.node for birth in born}
-            for birth in sorted(born, key=lambda x: (not x.demand.some, x.record)):
-                earliest.setdefault((birth.node[0], birth.kind), birth)
-                self._cross(part, birth)
-            found += [self._cause(part, trail, birth) for birth in earliest.values()]
+            starts |= self._from_other_devices(walk, what)
+            born = walk.sources(starts, what)
+            counts = part.columns.nan_count if what == NAN else part.columns.inf_count
+            passed = np.isin(part.columns.site[counts > 0], list(walk.visited))
+            self.followed = max(self.followed, int(passed.sum()))
+            earliest: dict[tuple[int, str], Source] = {}
+            self._born |= {source.node for source in born}
+            for source in sorted(born, key=lambda x: (not x.demand.some, x.record)):
+                earliest.setdefault((source.node[0], source.kind), source)
+                self._cross(part, source)
+            found += [self._cause(part, walk, source) for source in earliest.values()]
         return found
 
-    def _cross(self, part: Part, birth: Birth) -> None:
-        number, frame = birth.node
+    def _cross(self, part: Part, source: Source) -> None:
+        number, frame = source.node
         if self._table.sites[number].collective and len(self._parts) > 1:
-            key = number, part.columns.frames.iteration(frame), birth.what
-            self._crossings.setdefault(key, birth.demand._replace(mask=None))
+            key = number, part.columns.frames.iteration(frame), source.what
+            self._crossings.setdefault(key, source.demand._replace(mask=None))
 
-    def _from_other_devices(self, trail: Trail, what: str) -> dict[Node, Demand]:
+    def _from_other_devices(self, walk: Walk, what: str) -> dict[Node, Demand]:
         starts = {}
         for key, demand in self._crossings.items():
-            node = trail.flow.at(*key[:2]) if key[2] == what else None
-            for operand in trail.flow.operands(node) if node else ():
-                if trail.carriers([operand], what):
+            node = walk.flow.at(*key[:2]) if key[2] == what else None
+            for operand in walk.flow.operands(node) if node else ():
+                if walk.carriers([operand], what):
                     starts[operand] = demand
                     self._explained.add(key)
         return starts
 
-    def _cause(self, part: Part, trail: Trail, birth: Birth) -> _Found:
-        """An overflow is the origin of the NaN that comes of it. A pole or a mask is only its
-        background, since those are how correct programs say "infinite"."""
-        site, operands = self._table.sites[birth.node[0]], trail.operands(birth.node)
+    def _cause(self, part: Part, walk: Walk, source: Source) -> _Found:
+        """An overflow or an argument is the origin of the NaN that comes of its inf. A pole or a
+        mask is only its background, since those are how correct programs say "infinite"."""
+        site, operands = self._table.sites[source.node[0]], walk.operands(source.node)
         chain: tuple[Record, ...] = ()
-        origin = birth
-        if birth.kind == "invalid" and origins.needs_inf(site, operands):
-            starts = dict.fromkeys(trail.flow.operands(birth.node), Demand())
-            if infs := sorted(trail.births(starts, INF), key=_rank):
-                chain = self._record(part, infs[0]), self._record(part, birth)
-                origin = infs[0] if infs[0].kind == "overflow" else birth
-        site, operands = self._table.sites[origin.node[0]], trail.operands(origin.node)
-        unseen = tuple(self._table.sites[i].origin for i in trail.unseen(origin.node))
+        origin = source
+        if source.kind == "invalid" and origins.needs_inf(site, operands):
+            starts = dict.fromkeys(walk.flow.operands(source.node), Demand())
+            if infs := sorted(walk.sources(starts, INF), key=_rank):
+                chain = self._record(part, infs[0]), self._record(part, source)
+                origin = infs[0] if _is_to_blame(infs[0]) else source
+        site, operands = self._table.sites[origin.node[0]], walk.operands(origin.node)
+        unseen = tuple(self._table.sites[i].origin for i in walk.unseen(origin.node))
         why = origins.why(origin.kind, site, operands, origin.what)
+        why = indices.why(walk.flow, origin.node, walk.stats) if origin.kind == "index" else why
+        entry = self._entry(part, walk, origin) if origin.kind == "argument" else ()
         cause = Cause(
             origin.kind, self._record(part, origin),
             "It is this op, or a suspect that was not observed." if unseen else why,
-            function=self._table.name, chain=chain, suspects=unseen,
-            certain=birth.demand.some and not unseen,
+            function=self._table.name, chain=chain, entry=entry, suspects=unseen,
+            certain=source.demand.some and not unseen,
         )  # fmt: skip
-        return _Found(_rank(origin._replace(demand=birth.demand)), cause)
+        return _Found(_rank(origin._replace(demand=source.demand)), cause)
 
-    def _record(self, part: Part, birth: Birth) -> Record:
-        return best_line(record_at(part, birth.record), origins.LIKELY[birth.what])
+    def _record(self, part: Part, source: Source) -> Record:
+        record, traits = record_at(part, source.record), self._table.sites[source.node[0]].traits
+        if source.kind == "overflow" and source.what == NAN and record.fused:
+            return placed_at(record, record.fused[traits.narrow_op])
+        return best_line(
+            record, [{"gather"}] if source.kind == "index" else origins.LIKELY[source.what]
+        )
+
+    def _entry(self, part: Part, walk: Walk, source: Source) -> tuple[Record, ...]:
+        """On an argument's way to a result: the first op to compute with it, and the last that
+        masks some values and let it through."""
+        node, path = source.node, []
+        while (node := walk.users.get((node, source.what), (NONE, 0)))[0] != NONE:
+            site, index = self._table.sites[node[0]], walk.flow.index(node)
+            if index is not None and site.kind == Kind.VALUE and site.origin.file:
+                path.append((index, set(ops.inside(site))))
+        used = [index for index, names in path if not names <= ops.MOVING][:1]
+        passed = [index for index, names in path if names & {"select", "gather"}][-1:]
+        return tuple(record_at(part, index) for index in dict.fromkeys(used + passed))
 
 
-def _rank(birth: Birth) -> tuple[Any, ...]:
+def _is_to_blame(inf: Source) -> bool:
+    return inf.kind in ("overflow", "argument")
+
+
+def _rank(source: Source) -> tuple[Any, ...]:
     """What surely reaches a result goes first, and what is deliberate last. Then the earliest;
     or, among the doubtful, the latest, which has had the fewest chances to be masked."""
-    deliberate = birth.kind == "constant" or (birth.kind == "argument" and birth.what == INF)
-    if birth.demand.some:
-        return deliberate, False, 0, birth.record
-    return deliberate, True, -birth.demand.chance, -birth.node[0], birth.record
+    deliberate = (source.kind == "argument" and source.what == INF) + 2 * (
+        source.kind == "constant"
+    )
+    if source.demand.some:
+        return False, deliberate, False, 0, source.record
+    unlikely = not source.demand.chance  # a kernel that could have made its own, and need not have
+    return unlikely, deliberate, True, -source.demand.chance, -source.node[0], source.record

@@ -1,4 +1,4 @@
-"""Walking back along non-finite values in one log, to where they were born.
+"""Walking back along non-finite values in one log, to where they were made.
 
 A NaN that goes through a `select` or a slice may be only one of several in its operand. Counts
 settle most such cases. For the others the walk keeps a chance, and follows single elements if it
@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlosum.analysis import ops
-from hlosum.analysis.diff.pairs import Mask
-from hlosum.analysis.flow import Flow, Node
-from hlosum.analysis.nan import elements, origins
+from hlosum.analysis.diff.estimate import Mask
+from hlosum.analysis.nan import elements, indices, origins
 from hlosum.analysis.nan.origins import NAN, Operands, Stats
 from hlosum.formats.sites import NONE, Kind
-from hlosum.traces.columns import Columns
+from hlosum.traces.flow import Flow, Node
 
 _LIKELY = 0.99  # a chance that is an estimate stays below certainty
 
@@ -43,7 +42,7 @@ class Demand(NamedTuple):
         return Demand(min(_LIKELY, max(self.chance, other.chance)), self.some or other.some)
 
 
-class Birth(NamedTuple):
+class Source(NamedTuple):
     node: Node
     record: int
     """Its position in the columns."""
@@ -52,12 +51,14 @@ class Birth(NamedTuple):
     demand: Demand
 
 
-class Trail:
-    def __init__(self, columns: Columns, values: Mapping[Node, NDArray[Any]]) -> None:
-        self.flow, self._columns, self._values = Flow(columns), columns, values
-        self._sites = columns.table.sites
+class Walk:
+    def __init__(self, flow: Flow, values: Mapping[Node, NDArray[Any]]) -> None:
+        self.flow, self._columns, self._values, self._sites = flow, flow.columns, values, flow.sites
+        self.users: dict[tuple[Node, str], Node] = {}
+        """For each node passed, the next one on its NaN's or inf's way to the start."""
         self._lossless: set[Node] = set()
-        self.visited = 0
+        self.visited: set[int] = set()
+        """Sites."""
         self.unsure: dict[Node, None] = {}
         """The values that would settle what counts could not, nearest to the results first."""
 
@@ -95,8 +96,10 @@ class Trail:
         return found
 
     def _holds(self, node: Node, what: str) -> bool:
-        counts = self._columns.nan_count if what == NAN else self._columns.inf_count
-        return (index := self.flow.index(node)) is not None and bool(counts[index])
+        return (index := self.flow.index(node)) is not None and bool(self._counts(what)[index])
+
+    def _counts(self, what: str) -> NDArray[np.int64]:
+        return self._columns.nan_count if what == NAN else self._columns.inf_count
 
     def _buffer(self, node: Node) -> int | None:
         """If a kernel's record is only of the part that it wrote: the operand with the rest."""
@@ -114,15 +117,17 @@ class Trail:
     def _stacked(self, result: Node, what: str) -> set[Node]:
         """The unobserved updates behind a loop's result, if the counts show that none of them
         wrote over a NaN or an inf."""
-        updates, total, node = set[Node](), 0, self.flow.operands(result)[0]
-        if self._sites[self._sites[node[0]].loop].skip:
+        updates, node = set[Node](), self.flow.operands(result)[0]
+        if self._sites[loop := self._sites[node[0]].loop].skip:
             return updates
         while not self._sites[node[0]].has_records and (operands := self.flow.operands(node)):
             if ops.inside(self._sites[node[0]]) == ["dynamic_update_slice"]:
-                update = self.stats(operands[1])
-                total += update.count(what) if update else 0
                 updates.add(node)
             node = operands[0]
+        trips, total = self.flow.trips(loop, result[1]), 0
+        for number in {number for number, _ in updates}:
+            found = self.flow.records(np.array(self._sites[number].operands[1]), trips)
+            total += int(self._counts(what)[found[found != NONE]].sum())
         start, end = self.stats(node), self.stats(result)
         return updates if start and end and start.count(what) + total == end.count(what) else set()
 
@@ -130,7 +135,7 @@ class Trail:
         dtype = self._sites[node[0]].dtype
         return not dtype or ops.epsilon(dtype) > 0
 
-    def births(self, starts: Mapping[Node, Demand], what: str) -> list[Birth]:
+    def sources(self, starts: Mapping[Node, Demand], what: str) -> list[Source]:
         self._lossless = set()
         carriers, demands, found = self.carriers(starts, what), dict(starts), []
         for node in reversed(carriers):
@@ -138,22 +143,27 @@ class Trail:
                 continue
             demand, operands = demands.pop(node), carriers[node]
             site, index = self._sites[node[0]], self.flow.index(node)
-            self.visited += index is not None
+            self.visited.add(node[0])
             live = [i for i, each in enumerate(operands) if each in carriers]
             passed, own = self._step(node, operands, live, demand, what)
             for i, share in passed.items():
                 # A constant's own line says little: the op that lets it through is the place.
                 literal = ops.is_literal(self._columns.table, operands[i][0])
                 if literal and index is not None and not (site.kind or ops.is_plumbing(site)):
-                    found.append(Birth(node, index, what, "constant", share))
+                    filled = what == NAN and indices.gather_behind(self.flow, node)
+                    found.append(
+                        Source(node, index, what, "index" if filled else "constant", share)
+                    )
                     continue
                 held = demands.get(operands[i])
+                if held is None or (share.some, share.chance) >= (held.some, held.chance):
+                    self.users[operands[i], what] = node
                 demands[operands[i]] = share if held is None else held.joined(share)
             if own is not None and index is not None:
                 found.append(self._birth(node, index, what, own))
         return found
 
-    def _birth(self, node: Node, index: int, what: str, demand: Demand) -> Birth:
+    def _birth(self, node: Node, index: int, what: str, demand: Demand) -> Source:
         site, operands = self._sites[node[0]], self.operands(node)
         if ops.is_argument(site):
             kind = "argument"
@@ -161,7 +171,10 @@ class Trail:
             kind = "constant"
         else:
             kind = origins.kind_of(site, operands, what)
-        return Birth(node, index, what, kind, demand)
+            plain = origins.LIKELY[NAN][0].isdisjoint(ops.inside(site)) and kind != "overflow"
+            if what == NAN and site.fused and plain and indices.fills(site, operands):
+                kind = "index"
+        return Source(node, index, what, kind, demand)
 
     def unseen(self, node: Node) -> Iterator[int]:
         """The sites just before a node that could have made a NaN and left no record."""

@@ -18,11 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlosum.formats import log
-from hlosum.formats.sites import NONE, Kind, Origin, Site, SiteTable
+from hlosum.formats.sites import NONE, Kind, Origin, Site, SiteTable, Skip
 from hlosum.traces.part import Part
 from hlosum.traces.xla import schema as schema
-
-IN_PLACE = "XLA does not read an input that the thunk overwrites"
 
 _COLLECTIVE = re.compile("All|Collective|ReduceScatter|Send|Recv|PartitionId|ReplicaId|Nvshmem")
 
@@ -154,7 +152,7 @@ class Module:
             # An input that shares its memory with an output is listed as a second output.
             if len({total_of[key] for key in written}) < len(written):
                 inputs.append(len(sites))
-                sites.append(base._replace(skip=IN_PLACE))
+                sites.append(base._replace(skip=Skip.UNREAD_BY_XLA))
             for key in written:
                 self._add(sites, key, base._replace(operands=tuple(inputs)))
             for key in again:
