@@ -44,6 +44,7 @@ class Patience:
             changes[int(min(self._last_use.get(key, 0) + 1, len(order)))] -= size
         self._live = list(accumulate(changes))
         self._peak = max(self._live)
+        self._own: dict[int, bool] = {}
         self._waiting: set[Key] = set()
         self._urgent = False
 
@@ -87,4 +88,7 @@ class Patience:
                 yield inner.opcode
                 yield from inside(inner)
 
-        return op.opcode in _WRITES_ITS_OWN and not op.aliases and _IN_PLACE.isdisjoint(inside(op))
+        if op.id not in self._own:
+            plain = op.opcode in _WRITES_ITS_OWN and not op.aliases
+            self._own[op.id] = plain and _IN_PLACE.isdisjoint(inside(op))
+        return self._own[op.id]
