@@ -18,6 +18,7 @@ SCRATCH_BYTES = 2**15
 
 _GROUP = 16  # blocks whose keys and weights are worked out together
 _FEW_BLOCKS = 4  # up to here, one careful pass is quicker than a quick one and its two ends
+_SQUARE = 8
 _AHEAD = 2048  # bytes
 
 
@@ -71,9 +72,13 @@ def _gather(variant: Variant, data: Value, tile: kernel.Tile, scratch: Value) ->
         one_by_one()
         return
     lanes = max(1, 64 // width)
+    square = (tile.row_step == 1) & (tile.rows >= _SQUARE) & (tile.columns >= _SQUARE)
     with code.either((tile.column_step > 1) | (tile.columns < lanes)) as (scattered, in_vectors):
-        with scattered:
-            one_by_one()
+        with scattered, code.either(square) as (in_squares, singly):
+            with in_squares:
+                _transpose(data.at(tile.offset, element), element, tile, scratch)
+            with singly:
+                one_by_one()
         with in_vectors, code.count(0, tile.rows) as row:
             source = data.at(tile.offset + row * tile.row_step, element)
             first = source.load(element, align=1).splat(lanes)
@@ -87,6 +92,21 @@ def _gather(variant: Variant, data: Value, tile: kernel.Tile, scratch: Value) ->
                         target.store(
                             source.at(column, element).load(first.raw.type, align=1), align=1
                         )
+
+
+def _transpose(source: Value, element: ir.IntType, tile: kernel.Tile, scratch: Value) -> None:
+    """Copy a tile whose rows are neighbours in memory. The last squares overlap those before."""
+    code, half, kind = source.code, _SQUARE // 2, ir.VectorType(element, _SQUARE)
+    with code.count(0, tile.columns, _SQUARE) as column, code.count(0, tile.rows, _SQUARE) as row:
+        column = code.minimum(column, tile.columns - _SQUARE)
+        row = code.minimum(row, tile.rows - _SQUARE)
+        offsets = (row + (column + i) * tile.column_step for i in range(_SQUARE))
+        lines = [source.at(offset, element).load(kind, align=1) for offset in offsets]
+        for _ in range(half.bit_length()):
+            pairs = (code.interleaved(lines[i::half]) for i in range(half))
+            lines = [x.shuffle(range(i, i + _SQUARE)) for x in pairs for i in (0, _SQUARE)]
+        for i, line in enumerate(lines):
+            scratch.at((row + i) * tile.columns + column, element).store(line, align=1)
 
 
 def _define_careful(module: ir.Module, variant: Variant, rows: RowFormat, width: int) -> None:
