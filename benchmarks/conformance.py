@@ -9,10 +9,13 @@ is `hlosum.checksum` of that result.
 from __future__ import annotations
 
 import argparse
+import itertools
+import multiprocessing
 import random
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +99,7 @@ def meets(check: str, limits: dict[str, Any], got: Any, wanted: Any) -> bool:
     return bool(same.all())
 
 
+@np.errstate(all="ignore")
 def outcome(path: Path, levels: Sequence[str], portable: bool) -> str:
     """The first failure at any of the levels, or else how it passed."""
     try:
@@ -135,6 +139,21 @@ def _observed(
     return "passed" if all(met[0]) else "passed; the plain run misses the expectation too"
 
 
+def outcomes(paths: Sequence[Path], levels: Sequence[str], portable: bool) -> Iterator[str]:
+    """A failure may leave XLA in a bad state, so the next program gets a fresh process."""
+    left = iter(paths)
+    for first in left:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            for path in itertools.chain([first], left):
+                try:
+                    result = worker.submit(outcome, path, levels, portable).result()
+                except BrokenProcessPool:
+                    result = "FAILED: the process died"
+                yield result
+                if not result.startswith("passed"):
+                    break
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -148,9 +167,8 @@ def main() -> int:
     paths = sorted(given.folder.glob("*.mlir"))
     if given.sample is not None:
         paths = sorted(random.Random(given.seed).sample(paths, min(given.sample, len(paths))))
-    for path in track(paths, "Running", disable=not sys.stdout.isatty()):
-        with np.errstate(all="ignore"):
-            result = outcome(path, levels, given.portable)
+    each = zip(paths, outcomes(paths, levels, given.portable), strict=True)
+    for path, result in track(each, "Running", len(paths), disable=not sys.stdout.isatty()):
         counts[result.partition(":")[0]] += 1
         if result != "passed":
             print(f"{path.name}: {result}", flush=True)

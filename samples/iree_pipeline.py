@@ -16,6 +16,7 @@ import numpy as np
 
 import hlosum
 from hlosum.dialects.loading.read import Source, read
+from hlosum.dialects.mlir import contract
 from hlosum.running.modules import bind
 
 
@@ -36,7 +37,10 @@ def run_under_iree(module: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray
 def trace_under_iree(module: Source, inputs: Sequence[np.ndarray]) -> hlosum.Trace:
     rewritten = hlosum.instrument(module, lower="portable")
     *_, log = run_under_iree(str(rewritten), inputs)
-    return hlosum.decode(rewritten, log)
+    # A log may change how a program rounds, so the original's results have the last word.
+    original = read(module)
+    plain = None if contract.is_instrumented(original) else run_under_iree(str(original), inputs)
+    return hlosum.decode(rewritten, log, plain=plain)
 
 
 def main() -> int:
