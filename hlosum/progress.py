@@ -5,11 +5,13 @@ from __future__ import annotations
 __lazy_modules__ = ["rich.console", "rich.progress"]
 
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 PATIENCE_SECONDS = 1.0
 
@@ -30,3 +32,21 @@ def _with_bar[T](items: Sequence[T], done: int, title: str) -> Iterator[T]:
         for item in items[done:]:
             yield item
             bar.advance(task)
+
+
+@contextmanager
+def working(title: str) -> Iterator[Callable[[str], None]]:
+    """For work of unknown length: a spinner, and a function that says what is being done now."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    columns = SpinnerColumn(), TimeElapsedColumn(), "{task.description}"
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task, timer = bar.add_task(title), threading.Timer(PATIENCE_SECONDS, bar.start)
+    timer.start()
+    try:
+        yield lambda step: bar.update(task, description=f"{title}: {step}")
+    finally:
+        timer.cancel()
+        timer.join()
+        bar.stop()

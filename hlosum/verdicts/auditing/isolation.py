@@ -1,0 +1,103 @@
+"""An error that rounding each result does not give: search the real program for its op.
+
+It may still be rounding, inside a long sum or in a fused multiply-add. Otherwise XLA is wrong.
+Nothing is observed while searching, so the faulty fusion stays as it is until its op is isolated.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from hlosum.dialects import compat
+from hlosum.formats.dtypes import DType
+from hlosum.formats.options import Point
+from hlosum.rewrite.reference import numbers, remedies, roles
+from hlosum.rewrite.reference.measurements import Measure
+from hlosum.rewrite.reference.roles import Role
+from hlosum.rewrite.reference.widening import FLOAT32, FLOAT64
+from hlosum.running import xla_options
+from hlosum.verdicts.auditing import lines, rounding, search
+from hlosum.verdicts.auditing.observations import Finding, Observation, observe
+from hlosum.verdicts.auditing.reference import Reference
+from hlosum.verdicts.auditing.statements import Why
+
+_LIBRARY_SUMS = roles.named("fft cholesky triangular_solve custom_call")
+
+
+def finding(reference: Reference) -> Finding:
+    listing, worst = reference.listing, reference.failing[0]
+    options = xla_options.strict(reference.subject.compiler_options)
+
+    @cache
+    def tried(sites: frozenset[int], floats: DType | None) -> tuple[bool, tuple[float, float]]:
+        module = remedies.isolated(reference.module, sites, floats)
+        results = reference.copy(module, "isolating ops", options).results()
+        return reference.excess(results) <= 1, lines.before_and_after(reference, results)
+
+    def cures(groups: Sequence[Sequence[int]]) -> bool:
+        return tried(frozenset(lines.flat(groups)), FLOAT64)[0]
+
+    # The last op of a faulty pattern is the first whose result is wrong.
+    computed = [site for site in listing.ops if listing.splat(site) is None]
+    every = lines.by_line(reference, computed, int)[::-1]
+    before = reference.errors[worst].rms
+    if not (every and cures(every)):
+        point = Point(reference.sites[worst])
+        return Finding("miscompile", point, Why.UNLOCATED(), worst, before, confirmed=False)
+    line, *others = search.fewest(every, cures)
+    kinds: dict[object, list[int]] = {}
+    for site in line:
+        kinds.setdefault((listing.sites[site].origin.op, listing.is_backward(site)), []).append(
+            site
+        )
+    ops = list(kinds.values())[::-1]
+    sites = ops[search.first_needed(ops, lambda some: cures([*others, *some]))]
+    whole = frozenset(lines.flat([line, *others]))
+    seen = observe(reference, [i for i in sites if listing.roles[i] is Role.ROUNDS])
+    narrow = listing.dtype(sites[0]).bits < 32
+    floats = next((each for each in (None, *[FLOAT32] * narrow) if tried(whole, each)[0]), FLOAT64)
+    apart, errors = floats is None, tried(whole, floats)[1]
+    how = f"in {floats.name}" if floats else "compiled apart"
+    kind, (point, why) = "rounding", rounding.described(reference, sites[0], seen)
+    if (not apart and _within_bounds(reference, sites[0], seen)) or is_sensitive(reference):
+        why = Why.FUSED() if apart else why
+    else:
+        kind, dtype = "miscompile", listing.sites[sites[0]].dtype
+        point = max(seen, key=lambda each: each[Measure.ERROR]).point if seen else point
+        why = Why.COMBINED() if apart else Why.ALONE(dtype=dtype)
+    further = tuple(group[0] for group in others)
+    remedy = lines.remedy(reference, [point.site, *further], how, errors, cured=True)
+    return Finding(kind, point, why, worst, before, remedy, others=further)
+
+
+def is_sensitive(reference: Reference) -> bool:
+    """Whether some legal way to round gives an error as large as the real one."""
+    failing, every = reference.failing, reference.switches.rounding
+    real = reference.excess(reference.real, failing)
+    if rounding.explains(reference.excess(reference.run(rounding=every), failing), real):
+        return True
+    return any(
+        rounding.explains(reference.excess(r, failing), real) for r in reference.jitters(every)
+    )
+
+
+def _within_bounds(reference: Reference, site: int, seen: Sequence[Observation]) -> bool:
+    """Whether it is a long sum whose error any order of additions could give."""
+    listing = reference.listing
+    own = listing.sites[site]
+    if not seen or own.origin.op not in roles.PRODUCTS | roles.SUMS | _LIBRARY_SUMS:
+        return False
+    unit = 2.0 ** -numbers.digits(listing, site, reference.subject.platform)
+    if own.origin.op in _LIBRARY_SUMS:  # their error follows the matrix's condition
+        return own.origin.op != "stablehlo.fft" or all(
+            each[Measure.ERROR] < math.sqrt(unit) for each in seen
+        )
+    terms = max(listing.sites[operand].size for operand in own.operands)
+    if own.origin.op == "stablehlo.reduce":
+        terms //= max(own.size, 1)
+    elif own.origin.op == "stablehlo.dot_general":
+        terms = max(listing.sites[own.operands[0]].shape, default=1)
+    terms *= len(compat.devices_of(reference.subject.lowering))
+    return all(each[Measure.SLACK] <= (terms + 2) * unit for each in seen)
