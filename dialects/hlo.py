@@ -251,7 +251,18 @@ class Module:
         if order := self._schedules.get(computation.proto.id):
             order.ids[:] = [each.id for each in computation.order]
 
+    def _keep_host_memory(self) -> None:
+        """XLA takes the signature anew from the instructions, where a CPU has not marked it."""
+        declared, entry = self.proto.host_program_shape.result, self.entry
+        for i, (wanted, shape) in enumerate(
+            zip(declared.tuple_shapes, entry.root.shape.tuple_shapes, strict=False)
+        ):
+            if on_host(wanted):
+                shape.layout.memory_space = _HOST_MEMORY
+                entry.proto.program_shape.result.tuple_shapes[i].CopyFrom(shape)
+
     def serialised(self) -> bytes:
+        self._keep_host_memory()
         self.proto.computations.sort(key=lambda each: each.id not in self._added)  # callees first
         return bytes(self.proto.SerializeToString())
 

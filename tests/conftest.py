@@ -37,7 +37,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "smoke: the subset that CI runs on the stand-in")
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
     if config.option.platform == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
