@@ -1,12 +1,10 @@
-"""Every private or version-dependent part of jax and jaxlib that hlosum touches."""
+"""The private or version-dependent parts of jax and jaxlib. recording/ patches some others."""
 
 from __future__ import annotations
 
 import copy
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +18,7 @@ if not SUPPORTED[0] <= jax.__version_info__ < SUPPORTED[1]:
         f"jax {jax.__version__} is not supported: run pip install 'jax>=0.11.2,<0.13'"
     )
 
-from jax._src import config, core, pjit, sharding_impls, stages, tree_util, xla_bridge
+from jax._src import config, core, sharding_impls, stages, tree_util, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax._src.lib import lapack as _lapack
@@ -34,6 +32,7 @@ Lowering = Any
 Executable = Any
 """A compiled `Lowering`."""
 
+_MEMORY_KIND = "mhlo.memory_kind"
 TOKEN = core.abstract_token
 OPAQUE_TO_SHARDY = ("chlo.erf",) if jax.__version_info__ < (0, 12) else ()
 trace_context = config.trace_context
@@ -160,6 +159,7 @@ def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool)
     sharding = sharding_impls.UNSPECIFIED if split else replicated(lowering._device_list)
     shape = mlir.signature(mlir.entry(module)).results[-1].shape
     fields = (core.ShapedArray(tuple(shape), np.dtype(np.uint32)), sharding, None)
+    _keep_memory_kinds(mlir.entry(module))
     result, changed = with_module(lowering, module), dict(lowering.compile_args)
     for name, last in zip(
         ("global_out_avals", "out_shardings", "out_layouts"), fields, strict=True
@@ -180,6 +180,16 @@ def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool)
         )
     result.compile_args, result.has_log = changed, True
     return result
+
+
+def _keep_memory_kinds(function: ir.Operation) -> None:
+    """XLA ignores the results' memory kinds unless every result has one, the log too."""
+    marks = list(mlir.attributes(function).get("res_attrs", ()))
+    if any(_MEMORY_KIND in mark for mark in marks) and _MEMORY_KIND not in marks[-1]:
+        with function.context:
+            last = {each.name: each.attr for each in marks[-1]}
+            marks[-1] = ir.DictAttr.get(last | {_MEMORY_KIND: ir.StringAttr.get("device")})
+            function.attributes["res_attrs"] = ir.ArrayAttr.get(marks)
 
 
 def replicated(devices: Sequence[Any]) -> Any:
@@ -211,7 +221,11 @@ def caller(lowering: Lowering, executable: Executable) -> Callable[..., list[Any
     )
     count = list(mutation.out_mut).count(None) if mutation else len(executable.out_avals)
     results = tree_util.tracing_registry.flatten([0] * count)[1]
-    return stages.Compiled(executable, constants, (arguments, {}), results)
+    return _Caller(executable, constants, (arguments, {}), results)
+
+
+class _Caller(stages.Compiled):
+    __call__ = stages.Compiled.__call__  # as it is before a recording patches it
 
 
 def placements(executable: Executable) -> tuple[list[Any], list[Any]]:
@@ -225,104 +239,3 @@ def placements(executable: Executable) -> tuple[list[Any], list[Any]]:
 def compiled_hlo(executable: Executable) -> bytes:
     """The scheduled module, as an `HloModuleProto`."""
     return bytes(executable.xla_executable.hlo_modules()[0].as_serialized_hlo_module_proto())
-
-
-@contextmanager
-def watching_compiles(watch: Callable[[Lowering, Executable, Any], None]) -> Iterator[None]:
-    """Show `watch` each executable before `jit` or a `Compiled` uses it, with its options."""
-    compile = pxla.MeshComputation.compile
-
-    def watched(lowering: Lowering, compiler_options: Any = None, **keywords: Any) -> Executable:
-        executable = compile(lowering, compiler_options, **keywords)
-        watch(lowering, executable, compiler_options)
-        return executable
-
-    pxla.MeshComputation.compile = watched  # type: ignore[assignment,method-assign]
-    _jax.PjitFunctionCache.clear_all()  # functions that ran before ask again, but do not recompile
-    try:
-        yield
-    finally:
-        pxla.MeshComputation.compile = compile  # type: ignore[method-assign]
-
-
-def is_users(lowering: Lowering) -> bool:
-    """False for hlosum's own programs, and for the single ops of eager `jax.numpy`."""
-    known = lowering.compile_args.get("all_args_info")
-    if known is None or hasattr(lowering, "has_log"):
-        return False
-    file = known.debug_info.func_filename or ""
-    holds_code = file.endswith("pmap.py") or name_of(lowering) in ("scan", "while", "cond")
-    return holds_code or not file.startswith(os.path.dirname(jax.__file__) + os.sep)
-
-
-def call_of(executable: Executable) -> Callable[..., Any]:
-    """From hoisted constants and flat arguments to flat results."""
-    return executable.unsafe_call
-
-
-def set_call(executable: Executable, call: Callable[..., Any]) -> None:
-    """JAX's dispatcher in C++ steps aside for any call but its own."""
-    executable._unsafe_call = call
-
-
-class JitCall(NamedTuple):
-    """A call of a jitted function for which JAX's dispatcher has stepped aside."""
-
-    traced: Any
-    """One object for all the calls with these shapes and static arguments."""
-    leaves: Sequence[Any]
-    function: Any
-    args: Any = ()
-    kwargs: Any = None
-
-    @property
-    def is_ordinary(self) -> bool:
-        debugging = config.debug_nans.value or config.debug_infs.value
-        return core.trace_state_clean() and not debugging
-
-
-class JitOutcome(NamedTuple):
-    results: Any
-    flat_results: Any = None
-    tree: Any = None
-    leaves: Any = None
-    jaxpr: Any = None
-    executable: Executable = None
-    profiler: Any = None
-    constants: Any = ()
-
-
-_run_in_python = pjit._run_python_pjit
-
-
-def run_in_python(call: JitCall) -> JitOutcome:
-    return JitOutcome(*_run_in_python(*call))
-
-
-@contextmanager
-def intercepting_calls(run: Callable[[JitCall], JitOutcome]) -> Iterator[None]:
-    pjit._run_python_pjit = lambda *call: run(JitCall(*call))  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        pjit._run_python_pjit = _run_in_python
-
-
-def dispatcher(call: JitCall, run: Callable[[JitCall], JitOutcome]) -> Callable[..., JitOutcome]:
-    """A second dispatcher in C++, from the leaves of such calls. It asks `run` once for each
-    placement of them, and from then on uses the executable that `run` gave."""
-    traced, function, jaxpr = call.traced, call.function, call.traced.params["jaxpr"]
-
-    def miss(*leaves: Any) -> Any:
-        ran = run(JitCall(traced, list(leaves), function))
-        constants = (ran.jaxpr.consts,) if jax.__version_info__ < (0, 12) else ()
-        facts: Any = ran.executable, ran.tree, ran.leaves, ran.flat_results, ran.jaxpr.effects
-        facts += (*constants, ran.profiler, ran.constants)
-        remembered = pjit._get_fastpath_data(*facts)
-        return ran.results, remembered, False
-
-    keys = pxla.JitGlobalCppCacheKeys()
-    fast = _jax.pjit(
-        "hlosum", None, miss, [], [], keys, tree_util.dispatch_registry, pxla.cc_shard_arg
-    )
-    return lambda leaves: JitOutcome(fast(*leaves), jaxpr=jaxpr)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
 from hlosum.analysis import wording
+from hlosum.analysis.pairing import counterparts, resuming, states
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.traces import storage
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace, load
 
-Execution = list[Part]
-"""One call of one function: a part for each device."""
+Execution = counterparts.Execution
 
 
 def is_trace(given: object) -> bool:
@@ -45,6 +45,14 @@ def executions(trace: Trace) -> list[Execution]:
     return [list(parts) for _, parts in groupby(trace.parts, lambda part: (part.call, part.step))]
 
 
+class Resumed(NamedTuple):
+    side: int
+    """0 if `a` is the run that was resumed, and 1 if `b` is."""
+    function: str
+    step: int
+    """The other run's step that is this run's first."""
+
+
 class Pairing(NamedTuple):
     pairs: list[tuple[Execution, Execution]]
     """In the order of `a`."""
@@ -52,38 +60,47 @@ class Pairing(NamedTuple):
     """Each side's executions that should have had a partner. They forbid an all-clear."""
     excused: tuple[list[Execution], list[Execution]]
     """Those that the other side was told to leave out, or that came before it resumed."""
+    resumed: Resumed | None = None
 
 
 def paired(a: Trace, b: Trace) -> Pairing:
-    """By function and step; or in order, if the traces have no function's name in common."""
+    """Functions pair by what they are, and their calls by step, from where the states agree."""
     sides = executions(a), executions(b)
     if len(sides[0]) == len(sides[1]) == 1:
         return Pairing([(sides[0][0], sides[1][0])], ([], []), ([], []))
-    named = bool(set.intersection(*({each[0].table.name for each in side} for side in sides)))
-    ours, theirs = (_keyed(side, named) for side in sides)
-    alone = (
-        [each for key, each in ours.items() if key not in theirs],
-        [each for key, each in theirs.items() if key not in ours],
-    )
-    pairs = [(each, theirs[key]) for key, each in ours.items() if key in theirs]
-    return Pairing(pairs, alone, ([], []))
+    selections = a.selection, b.selection
+    matches = counterparts.matches(*sides)
+    start = resuming.start(matches)
+    lined = resuming.from_start(start, matches, sides, selections) if start else _from_zero(matches)
+    pairs = sorted(lined.pairs, key=lambda pair: pair[0][0].call)
+    partnered = {id(each) for pair in pairs for each in pair}
+    pairing = Pairing(pairs, ([], []), ([], []))
+    for k, side in enumerate(sides):
+        other = selections[1 - k]
+        for each in side:
+            if id(each) not in partnered:
+                step = each[0].step + lined.shifts.get(id(each), 0)
+                wanted = other.wants_function(each[0].table.name) and other.wants_step(step)
+                excused = id(each) in lined.excused or not wanted
+                (pairing.excused if excused else pairing.alone)[k].append(each)
+    if start:
+        name = counterparts.function_of(start.match.a[0]).label
+        return pairing._replace(resumed=Resumed(start.side, name, start.offset))
+    return pairing
 
 
-def _keyed(side: list[Execution], named: bool) -> dict[tuple[str, int, int], Execution]:
-    seen: Counter[tuple[str, int]] = Counter()
-    keyed = {}
-    for each in side:
-        key = each[0].table.name if named else "", each[0].step
-        keyed[*key, seen[key]] = each
-        seen[key] += 1
-    return keyed
+def _from_zero(matches: list[counterparts.Match]) -> resuming.Lined:
+    pairs = []
+    for match in matches:
+        pairs += states.by_arguments(match.a, match.b) if match.unordered else match.by_step()
+    return resuming.Lined(pairs, set(), {})
 
 
 def described(some: Iterable[Execution]) -> str:
     """Such as `steps 0-99 of train_step`."""
     steps = defaultdict(list)
     for each in some:
-        steps[each[0].table.name].append(each[0].step)
+        steps[counterparts.function_of(each).label].append(each[0].step)
     return wording.listed(
         f"step{'s' if len(set(numbers)) > 1 else ''} {wording.spans(numbers)} of {name}"
         for name, numbers in steps.items()

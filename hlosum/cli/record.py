@@ -2,15 +2,15 @@
 
 __lazy_modules__ = [
     "hlosum.formats.options",
-    "hlosum.recording.recorder",
-    "hlosum.recording.selection",
+    "hlosum.recording.command",
     "hlosum.traces",
+    "hlosum.traces.selection",
 ]
 
-import atexit
 import json
 import os
-from contextlib import ExitStack
+import shutil
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -20,11 +20,9 @@ from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
 from hlosum.formats.options import Options
-from hlosum.recording.recorder import recording
-from hlosum.recording.selection import Selection
-from hlosum.traces import storage
-
-_SETTINGS = "HLOSUM_RECORD"
+from hlosum.recording.command import VARIABLE, Command
+from hlosum.traces import folders
+from hlosum.traces.selection import Selection
 
 app = typer.Typer()
 
@@ -54,24 +52,21 @@ def record(
         level, include=include, exclude=exclude, sites=sites, capacity=capacity, reread=reread,
         fault=given.fault_of(fault),
     )  # fmt: skip
-    Selection.of(function, steps, every)
-    if command[0].endswith(".py") and not os.access(command[0], os.X_OK):
-        raise InputError(f"{command[0]} is not a program: write `-- python {command[0]}`")
-    settings = [str(storage.fresh_folder(output)), [function, steps, every], options.to_json()]
+    selection = Selection.of(function, steps, every)
+    if not shutil.which(command[0]):
+        if command[0].endswith(".py"):
+            raise InputError(f"{command[0]} is not a program: write `-- python {command[0]}`")
+        why = "Permission denied" if os.path.exists(command[0]) else "No such file or directory"
+        raise InputError(f"cannot run {command[0]}: {why}")
+    folder, run = str(folders.fresh(output)), os.urandom(6).hex()
+    recorded = Command(folder, run, os.getpid(), selection.to_json(), options.to_json())
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-    added = {_SETTINGS: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+    added = {VARIABLE: json.dumps(recorded._asdict()), "PYTHONPATH": os.pathsep.join(path)}
+    recorded.conclude_at_exit()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and so would the command
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | added)
     except OSError as error:
+        recorded.notes.unlink(missing_ok=True)
         raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-
-
-def start_from_environment() -> None:
-    """Record until this process exits."""
-
-    folder, selection, options = json.loads(os.environ[_SETTINGS])
-    until_exit = ExitStack()
-    until_exit.enter_context(
-        recording(Path(folder), Selection.of(*selection), Options.from_json(options))
-    )
-    atexit.register(until_exit.close)

@@ -1,6 +1,11 @@
 """The commands that present a trace: show and export."""
 
-__lazy_modules__ = ["hlosum.exports", "hlosum.exports.query", "hlosum.formats.options"]
+__lazy_modules__ = [
+    "hlosum.exports",
+    "hlosum.exports.query",
+    "hlosum.formats.options",
+    "hlosum.traces.trace",
+]
 
 import sys
 from typing import Annotated
@@ -15,6 +20,7 @@ from hlosum.exports import annotate as listing
 from hlosum.exports import terminal
 from hlosum.exports.query import Query
 from hlosum.formats.options import Options
+from hlosum.traces.trace import skim
 
 app = typer.Typer()
 
@@ -55,7 +61,7 @@ def show(
         limit = _SCREENFUL
     filters = Options(include=include, exclude=exclude, sites=sites)
     query = Query(filters, step or (), device or (), non_finite, sort, reverse, limit or None)
-    trace = hlosum.load(path)
+    trace = skim(path)
     if annotate:
         listing.annotate(trace, query)
     else:

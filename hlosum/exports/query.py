@@ -15,6 +15,7 @@ from hlosum.formats.sites import Site, SiteTable
 from hlosum.traces.columns import Columns
 from hlosum.traces.part import Part
 from hlosum.traces.rows import Rows
+from hlosum.traces.tally import added_by
 from hlosum.traces.trace import Trace
 
 _BY_SITE: dict[str, Callable[[Site], Any]] = {
@@ -66,8 +67,18 @@ class Query:
     def selections(self, trace: Trace) -> Iterator[tuple[Part, Columns]]:
         """Each part with its records that pass the filters, in program order."""
         self.check(trace)
-        trace = Trace([p for p in trace.parts if not self.steps or p.step in self.steps], {})
-        return ((part, self.chosen(part, shown)) for part, shown in trace.records.by_part())
+        return self._selections(trace)
+
+    def _selections(self, trace: Trace) -> Iterator[tuple[Part, Columns]]:
+        previous = None
+        for part in trace.each_part():
+            if not self.steps or part.step in self.steps:
+                yield part, self.chosen(part, added_by(part, leading=part.call != previous))
+            previous = part.call
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.steps or self.devices or self.non_finite) and self.filters == Options()
 
     def chosen(self, part: Part, shown: Columns) -> Columns:
         if part.table not in self._wanted:
@@ -82,13 +93,15 @@ class Query:
 
 
 class Result:
-    """The rows of a query, in chunks. Once they are read, `matched` counts those past the limit
-    too. Memory is bounded by one part, except for a sort without a limit."""
+    """The rows of a query, in chunks. Memory is bounded by one part, except for a sort without a
+    limit. Without a sort, reading stops at the step that passes the limit."""
 
     def __init__(self, trace: Trace, query: Query, extra: Extra | None = None) -> None:
         query.check(trace)
         self._trace, self._query, self._extra = trace, query, extra
         self.matched = 0
+        """How many rows have been seen to match, those past the limit too."""
+        self.read_all = True
 
     def __iter__(self) -> Iterator[Rows]:
         return self._sorted() if self._query.sort else self._in_order()
@@ -104,6 +117,13 @@ class Result:
             self.matched += len(chosen)
             for begin in range(0, room, Rows.CHUNK):
                 yield self._rows(part, chosen.take(slice(begin, min(begin + Rows.CHUNK, room))))
+            if limit is not None and self.matched > limit and self._is_long:
+                self.read_all = False
+                return
+
+    @property
+    def _is_long(self) -> bool:
+        return sum(ran.step_count for ran in self._trace.tally.ran.values()) > 1
 
     def _sorted(self) -> Iterator[Rows]:
         key_of, limit = self._key(), self._query.limit

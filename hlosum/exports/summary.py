@@ -1,76 +1,76 @@
-"""What ran, where, what was skipped, and anything non-finite: one pass over a trace."""
+"""What ran, where, what was skipped or missed, and anything non-finite."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlosum.analysis.wording import count
 from hlosum.exports import words
-from hlosum.traces.record import Record, make_records
+from hlosum.traces.record import Record, record_at
 from hlosum.traces.trace import Trace
+
+_LISTED = 20
 
 
 @dataclass
 class Function:
     name: str
+    label: str
     level: str
-    records: int = 0
-    steps: set[int] = field(default_factory=set)
-    devices: set[int] = field(default_factory=set)
+    records: int
+    steps: list[range]
+    devices: set[int]
 
     def __str__(self) -> str:
-        text = f"{self.name} at {self.level} level: {count(self.records, 'record')}"
-        if len(self.steps) > 1:
-            text += f", {len(self.steps):,} steps from {min(self.steps)} to {max(self.steps)}"
-        elif max(self.steps):
-            text += f", step {max(self.steps)}"
+        text = f"{self.label} at {self.level} level: {count(self.records, 'record')}"
+        first, last = min(span[0] for span in self.steps), max(span[-1] for span in self.steps)
+        if first < last:
+            text += f", {sum(map(len, self.steps)):,} steps from {first} to {last}"
+        elif last:
+            text += f", step {last}"
         return text + (f", {len(self.devices)} devices" if len(self.devices) > 1 else "")
 
 
-@dataclass
-class NonFinite:
+class NonFinite(NamedTuple):
     records: int = 0
     first: Record | None = None
 
 
 class Summary:
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+        self.trace, tally = trace, trace.tally
         self.measured = all(table.measured for table in trace.tables)
-        self.nan, self.inf = NonFinite(), NonFinite()
-        self.lost = 0
-        self.longest_iteration = 0
+        self.nan, self.inf = map(self._non_finite, ("nan", "inf"))
+        self.lost = tally.lost
+        self.longest_iteration = len(words.trips(tuple(tally.trips)))
         """In characters."""
-        functions: dict[tuple[str, str], Function] = {}
-        for part, shown in trace.records.by_part("Reading"):
-            key = part.table.name, part.table.level
-            function = functions.setdefault(key, Function(*key))
-            function.records += len(shown)
-            function.steps.add(part.step)
-            function.devices.add(part.device)
-            self.lost += part.lost
-            longest = words.trips(tuple(shown.frames.iterations.max(axis=0).tolist()))
-            self.longest_iteration = max(self.longest_iteration, len(longest))
-            for found, counts in ((self.nan, shown.nan_count), (self.inf, shown.inf_count)):
-                at = np.flatnonzero(counts)
-                found.records += len(at)
-                if len(at) and found.first is None:
-                    (found.first,) = make_records(part, shown.take(at[:1]))
-        self.functions = list(functions.values())
+        self.functions = [
+            Function(function.name, function.label, level, ran.records, ran.steps, ran.devices)
+            for (function, level), ran in tally.ran.items()
+        ]
         self.records = sum(function.records for function in self.functions)
         self.skipped = Counter(each.reason for each in trace.skipped)
+        self.missed = [(tally.missed[key], first) for key, first in tally.first_missed.items()]
+        """For each function and reason: how many calls, and the first."""
+
+    def _non_finite(self, kind: str) -> NonFinite:
+        if (part := self.trace.tally.first_non_finite.get(kind)) is None:
+            return NonFinite()
+        at = np.flatnonzero(getattr(part.columns, f"{kind}_count"))[0]
+        first = record_at(part, int(at))
+        return NonFinite(self.trace.tally.non_finite[kind], first)
 
     @property
     def complete(self) -> bool:
-        return self.trace.finished and not self.lost
+        return self.trace.finished and not self.lost and not self.missed
 
     def facts(self) -> list[tuple[str, str]]:
         """Labels and sentences. They hold users' names as they are."""
-        facts = [("ran", str(function)) for function in self.functions] or [("ran", "nothing")]
+        facts = _labelled("ran", list(map(str, self.functions)) or ["nothing"])
         facts.append(("on", self.place))
         if self.lost and self.measured:
             advice = "give a larger capacity, or filter the sites"
@@ -79,6 +79,7 @@ class Summary:
             facts.append(("incomplete", "a log is full, so what came later is missing"))
         if not self.trace.finished:
             facts.append(("incomplete", "the recording is still running, or was cut off"))
+        facts += _labelled("missed", [first.described(times) for times, first in self.missed])
         facts += [("skipped", f"{count(n, 'site')}: {why}") for why, n in self.skipped.items()]
         if not self.measured:
             return [*facts, ("non-finite", "unknown: XLA's format holds checksums only")]
@@ -103,7 +104,8 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         functions = [
-            vars(each) | {"steps": sorted(each.steps), "devices": sorted(each.devices)}
+            vars(each)
+            | {"steps": sorted(set().union(*each.steps)), "devices": sorted(each.devices)}
             for each in self.functions
         ]
         non_finite = {
@@ -115,6 +117,12 @@ class Summary:
             "provenance": dict(self.trace.provenance),
             "complete": self.complete,
             "lost": self.lost if self.measured or not self.lost else None,
+            "missed": [first._asdict() | {"calls": times} for times, first in self.missed],
             "skipped": [each._asdict() for each in self.trace.skipped],
             "non_finite": non_finite if self.measured else None,
         }
+
+
+def _labelled(label: str, texts: list[str]) -> list[tuple[str, str]]:
+    more = [f"and {len(texts) - _LISTED:,} more"] if len(texts) > _LISTED else []
+    return [(label, text) for text in texts[:_LISTED] + more]

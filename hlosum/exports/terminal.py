@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -28,7 +29,7 @@ _WIDEST = 40
 """A longer cell pushes the rest of its own row to the right, and no other row."""
 
 BOLD, DIM, RED, YELLOW = "1", "2", "31", "33"
-_LABEL_STYLES = {"incomplete": RED, "NaN": RED, "inf": YELLOW}
+_LABEL_STYLES = {"incomplete": RED, "missed": RED, "NaN": RED, "inf": YELLOW}
 
 
 class Screen:
@@ -58,7 +59,8 @@ def alarm(nan_count: int | None, inf_count: int | None) -> str | None:
 
 
 def show(trace: Trace, query: Query | None = None, out: TextIO | None = None) -> None:
-    result, summary, screen = Result(trace, query or Query()), Summary(trace), Screen(out)
+    query = query or Query()
+    result, summary, screen = Result(trace, query), Summary(trace), Screen(out)
     table, shown = _Table(summary, screen.width), 0
     screen.summary(summary)
     screen.print(screen.styled(table.heading, BOLD))
@@ -71,9 +73,10 @@ def show(trace: Trace, query: Query | None = None, out: TextIO | None = None) ->
         screen.print(*lines)
         shown += len(rows)
     if shown < result.matched:
-        screen.print(
-            screen.styled(f"... {result.matched - shown:,} more: --limit 0 shows all", DIM)
-        )
+        total = summary.records if query.keeps_all else result.matched
+        known = query.keeps_all or result.read_all
+        more = f"{'' if known else 'at least '}{total - shown:,} more"
+        screen.print(screen.styled(f"... {more}: --limit 0 shows all", DIM))
     elif not shown:
         screen.print("no record matches" if summary.records else "no records")
 
@@ -84,7 +87,7 @@ class _Table:
     def __init__(self, summary: Summary, screen_width: int | None) -> None:
         tables, self._measured = summary.trace.tables, summary.measured
         sites = [site for table in tables for site in table.sites if site.has_records]
-        steps = {step for function in summary.functions for step in function.steps}
+        steps = {span[-1] for function in summary.functions for span in function.steps}
         names = {printable(function.name) for function in summary.functions}
 
         def width(title: str, texts: set[str]) -> int:
@@ -104,8 +107,8 @@ class _Table:
         self._leading = {title: size for title, size in self._leading.items() if size}
         self._texts = cache(self._site_texts)
         lead = "".join(f"{title:>{size}}  " for title, size in self._leading.items())
-        self._numbers = f"  %10s  %10s  %{self._count}s  %{self._count}s  %{self._count}s"
-        numbers = self._numbers % ("min", "max", "nan", "inf", "zeros") * self._measured
+        self._numbers = "  %10s" * 3 + f"  %{self._count}s" * 3
+        numbers = self._numbers % ("min", "max", "rms", "nan", "inf", "zeros") * self._measured
         left, right = self._around("site", "op", "type", "source")
         start = f"{lead}{left}{'checksum':<{16 if self._measured else 8}}{numbers}{right}"
         self.heading = start + "name"
@@ -132,6 +135,7 @@ class _Table:
         cells += [left, rows["checksum"].tolist()]
         if self._measured:
             cells += [map(words.number, rows[name]) for name in ("min", "max")]
+            cells += [map(words.number, _rms(rows))]
             cells += [rows[name].tolist() for name in STATISTICS[:3]]
         line = "".join(f"%{size}s  " for size in self._leading.values())
         line += f"%s%016x{self._numbers}%s" if self._measured else "%s%08x%s"
@@ -145,6 +149,10 @@ class _Table:
         return ["all" if value == NONE else value for value in rows[title].tolist()]
 
 
+def _rms(rows: Rows) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in rows["rms"].tolist()]
+
+
 def show_json(trace: Trace, query: Query | None = None, out: TextIO | None = None) -> None:
     """The summary's keys, and `records`: a line for each `Record.to_dict()`."""
     result, out = Result(trace, query or Query(), _Unchanging()), out or sys.stdout
@@ -156,7 +164,7 @@ def show_json(trace: Trace, query: Query | None = None, out: TextIO | None = Non
     out.write("\n]}\n")
 
 
-_CHANGING = ("iteration", "device", "step", "checksum", *STATISTICS)
+_CHANGING = ("iteration", "device", "step", "checksum", *STATISTICS, "rms")
 
 
 class _Unchanging:
@@ -183,6 +191,7 @@ def _json_lines(rows: Rows) -> Iterator[str]:
     cells: dict[str, Any] = {name: rows[name].tolist() for name in _CHANGING}
     cells["iteration"] = map(cache(lambda trips: str(list(trips))), cells["iteration"])
     cells["device"] = ["null" if device == NONE else device for device in cells["device"]]
+    cells["rms"] = ["null" if value is None else value for value in _rms(rows)]
     for name in STATISTICS:
         if rows[name].dtype == object:
             cells[name] = ["null" if value is None else value for value in cells[name]]

@@ -2,180 +2,243 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
+import os
+import sys
 import threading
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from hlosum.dialects import compat
-from hlosum.errors import CompileError, InputError
+from hlosum.analysis.wording import count, listed
+from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
-from hlosum.formats.options import Options
-from hlosum.recording.selection import Selection
-from hlosum.recording.spool import Spool, warn
-from hlosum.running.program import Program
-from hlosum.traces import storage
+from hlosum.formats.options import Fault, Options, Patterns
+from hlosum.recording import identity, interception, job_settings
+from hlosum.recording.observer import Observer, Unobservable, explained, interrupted
+from hlosum.recording.spool import Destination, Spool, Step
+from hlosum.traces import folders
+from hlosum.traces.function import Function
+from hlosum.traces.missed import Why
+from hlosum.traces.selection import Selection
 
-_one_at_a_time = threading.Lock()
-_DISPATCHERS = 256
+_FORKED_LATE = "the process was forked after JAX had started, so XLA cannot compile in it"
+_WARNINGS = 10
+
+_active: list[Recorder] = []
+"""The last one records. The one before it, if any, is that of `hlosum record`."""
+_switching = threading.RLock()
 
 
-@contextmanager
 def record(
     directory: StrPath,
     *,
-    functions: Any = None,
+    functions: Patterns = None,
     steps: str | range | None = None,
     every: int = 1,
     level: str = "kernel",
-    **options: Any,
-) -> Iterator[None]:
-    """Stream a trace of each jitted call in the block to `directory`, which `load` reads.
+    strict: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    sites: str | None = None,
+    capacity: int | None = None,
+    reread: bool = False,
+    fault: Fault | None = None,
+) -> AbstractContextManager[None]:
+    """Stream a trace of each jitted call in a `with` block to `directory`, which `load` reads.
 
     A function's step is how many times it has been called before. `functions` are regular
-    expressions for names, and `steps` is a `range` or inclusive text such as `"100:200"`. Other
-    calls run as they always do. The remaining options are `hlosum.trace`'s.
+    expressions for names, `steps` is a `range` or inclusive text such as `"100:200"`, and `every`
+    keeps the steps that are its multiples. Other calls run as they always do. The remaining
+    options are those of `trace`.
+
+    The block's results and exceptions stay as they are, but `level="op"` may round differently.
+    A call that cannot be observed runs plain, and is listed in `Trace.missed`. Forked workers are
+    recorded too, and other subprocesses only by the command `hlosum record`.
+
+    >>> import tempfile, hlosum
+    >>> step = jax.jit(lambda x: x * 2)
+    >>> with record(folder := tempfile.mkdtemp(), every=2):
+    ...     results = [step(float(i)) for i in range(5)]
+    >>> sorted({record.step for record in hlosum.load(folder).records})
+    [0, 2, 4]
     """
-    selection, chosen = Selection.of(functions, steps, every), Options(level, **options)
-    # The other processes of this run may have begun their files.
-    own = jax.process_index() if jax.distributed.is_initialized() else None
-    with recording(storage.fresh_folder(directory, own), selection, chosen):
-        yield
+    options = Options(
+        level, strict, include=include, exclude=exclude, sites=sites, capacity=capacity,
+        reread=reread, fault=fault,
+    )  # fmt: skip
+    return _block(directory, Selection.of(functions, steps, every), options)
 
 
 @contextmanager
-def recording(folder: Path, selection: Selection, options: Options) -> Iterator[None]:
-    if not _one_at_a_time.acquire(blocking=False):
-        raise InputError("this process is being recorded already: record it once")
-    recorder = _Recorder(Spool(folder), selection, options)
+def _block(directory: StrPath, selection: Selection, options: Options) -> Iterator[None]:
+    # The other processes of this run may have begun their files.
+    own = jax.process_index() if jax.distributed.is_initialized() else None
+    to = Destination(folders.fresh(directory, own), os.urandom(6).hex(), selection, sys.stderr)
+    recorder, failure = Recorder(to, options), None
+    recorder.start()
     try:
-        with compat.watching_compiles(recorder.watch), compat.intercepting_calls(recorder.run):
-            yield
+        yield
+    except BaseException as error:
+        failure = error
+        raise
     finally:
-        recorder.close()
-        _one_at_a_time.release()
+        if why := recorder.stop(failure):
+            to.warn(f"nothing was recorded: {why}")
+        del failure
 
 
-class _Recorder:
-    def __init__(self, spool: Spool, selection: Selection, options: Options) -> None:
-        self.spool, self.selection, self.options = spool, selection, options
-        self._steps, self._lock, self._thread = Counter[str](), threading.Lock(), threading.local()
-        self._dispatchers: dict[int, tuple[str, Callable[..., compat.JitOutcome]]] = {}
-        self.order, self.planted = itertools.count(), False
-        self._seen: dict[str, None] = {}
-        self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
-
-    def watch(self, lowering: compat.Lowering, executable: Any, compiler_options: Any) -> None:
-        """Stand in for the call of an executable that JAX is about to use."""
-        if _stand_in(executable) or not compat.is_users(lowering):
-            return
-        self._seen[name := compat.name_of(lowering)] = None
-        if self.selection.wants_function(name):
-            self._calls.add(call := _Call(self, lowering, executable, compiler_options))
-            compat.set_call(executable, call)
-
-    def next_step(self, name: str) -> int | None:
-        """Count a call. None if it is to run plain."""
-        if vars(self._thread).pop("counted", False):
-            return None
-        with self._lock:
-            step, self._steps[name] = self._steps[name], self._steps[name] + 1
-        return step if self.selection.wants_step(step) and self.spool.is_open else None
-
-    def run(self, call: compat.JitCall) -> compat.JitOutcome:
-        """Steps that are passed over go back to C++. In Python, each argument takes 18 µs."""
-        name, dispatch = self._dispatchers.get(id(call.traced), ("", None))
-        if dispatch and call.is_ordinary and self._passes_over(name):
-            return dispatch(call.leaves)
-        outcome = compat.run_in_python(call)
-        if not dispatch and (stand_in := _stand_in(outcome.executable)):
-            if len(self._dispatchers) >= _DISPATCHERS:  # each keeps its function alive
-                self._dispatchers.clear()
-            dispatch = compat.dispatcher(call, self._run_counted)
-            self._dispatchers[id(call.traced)] = stand_in.name, dispatch
-        return outcome
-
-    def _passes_over(self, name: str) -> bool:
-        with self._lock:
-            passes = not self.selection.wants_step(self._steps[name])
-            self._steps[name] += passes
-        return passes
-
-    def _run_counted(self, call: compat.JitCall) -> compat.JitOutcome:
-        self._thread.counted = True
-        try:
-            outcome = compat.run_in_python(call)
-        finally:
-            self._thread.counted = False
-        if stand_in := _stand_in(outcome.executable):
-            compat.set_call(plain := copy.copy(outcome.executable), stand_in.plain)
-            return outcome._replace(executable=plain)
-        return outcome
-
-    def close(self) -> None:
-        for call in list(self._calls):
-            compat.set_call(call.executable, call.plain)
-        self.spool.close()
-        if self._seen and not next(self.order):
-            warn(
-                f"no call was selected, so nothing was recorded; these ran: {', '.join(self._seen)}"
-            )
-        elif self.options.fault and not self.planted:
-            warn("the fault was not planted: its step was not recorded")
-
-
-def _stand_in(executable: compat.Executable | None) -> _Call | None:
-    call = executable and compat.call_of(executable)
-    return call if isinstance(call, _Call) else None
-
-
-class _Call:
-    """Counts a function's steps, and runs the chosen ones instrumented."""
+class Recorder:
+    """Counts the steps of each function, and has the selected ones observed and spooled."""
 
     def __init__(
-        self,
-        recorder: _Recorder,
-        lowering: compat.Lowering,
-        executable: compat.Executable,
-        compiler_options: Mapping[str, Any] | None,
+        self, to: Destination, options: Options, *, worker: bool = False, gives_way: bool = False
     ) -> None:
-        self.executable, self._recorder = executable, recorder
-        self.plain: Callable[..., Any] = compat.call_of(executable)
-        self.name, self._constants = compat.name_of(lowering), len(lowering.const_args)
-        self._compile = partial(Program, lowering, compiler_options=compiler_options)
-        self._programs: dict[Options, Program | None] = {}
-        self._overflowed: dict[Program, int] = {}
-        self._lock = threading.Lock()
+        """With `gives_way`, the job may make a recording of its own meanwhile."""
+        self.to, self.options, self._gives_way = to, options, gives_way
+        self.spool, self.lock = Spool(to, worker=worker), threading.RLock()
+        self.forked_late = self.planted = self._is_worker = False
+        self.misfit = ""
+        self._functions, self._patches = identity.Functions(), ExitStack()
+        self._seen: dict[str, None] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
-        recorder = self._recorder
-        step = recorder.next_step(self.name)
-        if step is None or not (program := self._program(recorder.options.at_step(step))):
+    def start(self) -> None:
+        with _switching:
+            if _active and not _active[-1]._gives_way:
+                raise InputError("this process is being recorded already: record it once")
+            for outer in _active:
+                outer._patches.close()
+            _active.append(self)
+            self._patch()
+
+    def stop(self, failure: BaseException | None = None) -> str:
+        """`failure` is what ended the job. Returns why nothing was recorded, if that is so."""
+        with _switching:
+            self._patches.close()
+            _active.remove(self)
+            for outer in _active:
+                outer._patch()
+                if self._seen:
+                    outer._missed_as_a_whole(Why.UNOBSERVABLE, f"it is in {self.to.folder}")
+        if isinstance(failure, FloatingPointError):  # which an eager op may have raised
+            self._missed_as_a_whole(Why.RAISED, explained(failure))
+        broken = not self.spool.is_open
+        self.spool.close()
+        self._report()
+        if broken or self.spool.calls or self._is_worker or folders.holds_recording(self.to.folder):
+            return ""
+        if self._seen:
+            return f"no call was selected; these ran: {listed(self._seen, 20)}"
+        if jax.config.values["jax_disable_jit"]:
+            return "jax_disable_jit is set"
+        return "no jitted function was called, and single eager ops are not recorded"
+
+    def _patch(self) -> None:
+        passing = self.to.selection.skips_steps
+        self._patches.enter_context(interception.intercepting(self._meet, passing=passing))
+
+    def _meet(self, found: interception.Found) -> interception.StandIn | None:
+        self._seen[found.name] = None
+        return _Call(self, found) if self.to.selection.wants_function(found.name) else None
+
+    def identify(self, found: interception.Found) -> identity.Counted:
+        try:
+            return self._functions.identify(found)
+        except Exception as error:  # the job's objects can do anything when looked at
+            if interrupted(error):
+                raise
+            return self._functions.identify(found._replace(lowering=None))
+
+    def _missed_as_a_whole(self, why: Why, detail: str) -> None:
+        if job_settings.backends_have_started():
+            devices, now = jax.local_devices()[:1], time.time_ns()
+            self.spool.add(Step(Function("the job"), 0, devices, now, why=why, detail=detail))
+
+    def _report(self) -> None:
+        """At the end, since a job may check what it has printed."""
+        missed = [x for x in self.spool.first_missed.values() if x.why == Why.UNOBSERVABLE]
+        for first in missed[:_WARNINGS]:
+            self.to.warn(first.described(self.spool.missed[first.function, first.why]))
+        if missed[_WARNINGS:]:
+            self.to.warn(f"and so did {count(len(missed) - _WARNINGS, 'other function')}")
+        if self.options.fault and self.spool.calls and not (self.planted or self._is_worker):
+            self.to.warn(f"the fault was not planted: {self.misfit or 'its step was not recorded'}")
+
+    def after_fork(self) -> None:
+        self.spool.abandon()
+        self.spool, self.lock = Spool(self.to, worker=True), threading.RLock()
+        self._is_worker = True
+        self.forked_late = _started_before_fork
+
+
+_started_before_fork = False
+
+
+def _before_fork() -> None:
+    global _started_before_fork
+    _started_before_fork = bool(_active) and job_settings.backends_have_started()
+
+
+def _after_fork() -> None:
+    for recorder in _active:
+        recorder.after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+class _Call(interception.StandIn):
+    def __init__(self, recorder: Recorder, found: interception.Found) -> None:
+        super().__init__(found)
+        self._recorder, self._counted = recorder, recorder.identify(found)
+        self._devices = identity.devices_of(found)
+        self._joint = identity.spans_processes(self._devices)
+        self._observer = Observer(found, lambda size: recorder.spool.make_room(size))
+
+    def passes_over(self) -> bool:
+        with self._recorder.lock:
+            passes = not self._recorder.to.selection.wants_step(self._counted.steps)
+            self._counted.steps += passes
+        return passes
+
+    def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        recorder, observer = self._recorder, self._observer
+        if job_settings.forbids_execution():
             return self.plain(*arguments)
-        recorder.planted |= program.options.fault is not None
-        recorder.spool.make_room(program.log_bytes)
-        results, trace = program.execute(arguments[self._constants :], step, next(recorder.order))
-        recorder.spool.add(trace, partial(self._overflowed.__setitem__, program))
+        with recorder.lock:
+            number, self._counted.steps = self._counted.steps, self._counted.steps + 1
+        # Ranks must run the same program, even if one of them has nowhere to write.
+        if not (
+            recorder.to.selection.wants_step(number) and (recorder.spool.is_open or self._joint)
+        ):
+            return self.plain(*arguments)
+        step = Step(self._counted.function, number, self._devices, time.time_ns())
+        detail = _FORKED_LATE
+        if not recorder.forked_late:
+            observe = partial(observer.run, recorder.options.at_step(number), number, arguments)
+            try:
+                observed = self._unless_it_raises(step, observe)
+            except Unobservable as refusal:
+                detail = str(refusal)
+            else:
+                recorder.planted |= observer.planted
+                recorder.misfit = observer.misfit or recorder.misfit
+                recorder.spool.add(step._replace(observed=observed, calls_host=observer.calls_host))
+                if job_settings.checks_results():
+                    job_settings.check_results(self.plain.name, observed.results)
+                return observed.results
+        results = self._unless_it_raises(step, partial(self.plain, *arguments))
+        recorder.spool.add(step._replace(why=Why.UNOBSERVABLE, detail=detail))
         return results
 
-    def _program(self, options: Options) -> Program | None:
-        """A step cannot be run again, so an overflow makes room for the steps after it."""
-        with self._lock:
-            try:
-                if options not in self._programs:
-                    self._programs[options] = self._compile(options)
-                elif (program := self._programs[options]) and program in self._overflowed:
-                    needed = self._overflowed.pop(program)
-                    self._programs[options] = program.with_room(needed) or program
-            except CompileError as error:
-                self._programs[options] = None
-                self._recorder.spool.missed(f"{self.name} runs unrecorded: {error}")
-            return self._programs[options]
+    def _unless_it_raises[T](self, step: Step, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except Unobservable:
+            raise
+        except BaseException as error:
+            self._recorder.spool.add(step._replace(why=Why.RAISED, detail=explained(error)))
+            raise

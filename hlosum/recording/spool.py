@@ -1,86 +1,201 @@
-"""Fetching logs and appending them to a file, off the thread that dispatches the steps."""
+"""Fetching logs and appending them to a file, without holding up the thread that dispatches."""
 
 from __future__ import annotations
 
-import queue
+import _thread
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import jax
 
-from hlosum.errors import one_line
-from hlosum.traces import storage
-from hlosum.traces.trace import Trace
+from hlosum.recording.identity import spans_processes
+from hlosum.recording.observer import Observed, explained, interrupted
+from hlosum.running import provenance
+from hlosum.traces import folders, storage
+from hlosum.traces.function import Function
+from hlosum.traces.missed import Missed, Why
+from hlosum.traces.selection import Selection
 
 _IN_FLIGHT, _LARGE_LOG = 16, 2**24
 
 
-def warn(message: str) -> None:
-    """A recording never takes the job down with it."""
-    with suppress(OSError):
-        print(f"hlosum: {message}", file=sys.stderr)
+class Destination(NamedTuple):
+    folder: Path
+    run: str
+    """The same in all the processes of one recording."""
+    selection: Selection
+    errors: TextIO | None
+    """Standard error, as it was before the job could redirect it."""
+
+    def warn(self, message: str) -> None:
+        """Unbuffered, since Python exits with 120 if it cannot flush standard error."""
+        with suppress(OSError, ValueError):
+            if self.errors is sys.__stderr__:
+                os.write(2, f"hlosum: {message}\n".encode(errors="replace"))
+            elif self.errors:
+                print(f"hlosum: {message}", file=self.errors)
+
+
+class Step(NamedTuple):
+    function: Function
+    number: int
+    devices: Sequence[Any]
+    time_ns: int
+    observed: Observed | None = None
+    why: Why = Why.RAISED
+    detail: str = ""
+    calls_host: bool = False
 
 
 class Spool:
-    """This process's file of a recording. Every step is flushed, so a killed job keeps them."""
+    """This process's file of a recording.
 
-    def __init__(self, folder: Path) -> None:
-        self.is_open, self._whole, self._folder = True, True, folder
+    A `worker` writes each step before the call returns, since pools end theirs without warning.
+    """
+
+    def __init__(self, to: Destination, *, worker: bool) -> None:
+        self.is_open, self._to, self._worker = True, to, worker
+        self.calls = 0
+        self.missed = Counter[tuple[str, Why]]()
+        self.first_missed: dict[tuple[str, Why], Missed] = {}
         self._file: BinaryIO | None = None
-        self._queue: queue.Queue[tuple[Trace, Callable[[int], None]] | None]
-        self._queue = queue.Queue(_IN_FLIGHT)
-        self._thread = threading.Thread(target=self._drain, name="hlosum", daemon=True)
-        self._thread.start()
+        self._writer: storage.Writer | None = None
+        self._joint = 0
+        self._pending: deque[Step] = deque()
+        self._changed = threading.Condition()
+        self._has_thread = self._writing = self._closed = False
 
     def make_room(self, log_bytes: int) -> None:
         if log_bytes > _LARGE_LOG:
-            self._queue.join()
+            with self._changed:
+                self._wait_for_at_most(0)
 
-    def add(self, trace: Trace, on_overflow: Callable[[int], None]) -> None:
-        """`on_overflow` is told how many rows a log that was too small would have needed."""
-        self._queue.put((trace, on_overflow))
-
-    def missed(self, why: str) -> None:
-        """Something ran that the file lacks, so it must not read as complete."""
-        self._whole = False
-        warn(why)
+    def add(self, step: Step) -> None:
+        if step.observed:  # whose results are the job's to let go of
+            step = step._replace(observed=step.observed._replace(results=()))
+        if self._worker:
+            step = _fetched(step)
+        with self._changed:
+            if self._closed:
+                return
+            if self._worker and not (self._writing or self._pending):
+                self._write_here(step)
+                return
+            self._pending.append(step)
+            self._changed.notify_all()
+            if not self._has_thread:
+                # Not a `threading.Thread`: a job may count its threads, or join them all.
+                with suppress(RuntimeError):  # at exit; then `close` writes what is pending
+                    _thread.start_new_thread(self._drain, ())
+                    self._has_thread = True
+            self._wait_for_at_most(_IN_FLIGHT)
 
     def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not (self._has_thread and self._pending))
+            while self._pending:
+                self._write_here(_fetched(self._pending.popleft()))
+            if self._writer:
+                self._guarded(self._writer.end)
+            self.is_open = False
+            self.abandon()
 
-    def _drain(self) -> None:
-        while item := self._queue.get():
-            self._guarded(self._write, *item)
-            del item  # or its log would stay on the device until the next step
-            self._queue.task_done()
+    def abandon(self) -> None:
+        """In a forked child, the file is the parent's."""
         if self._file:
-            self._guarded(lambda: self._writer.end(finished=self._whole))
             with suppress(OSError):
                 self._file.close()
 
-    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
-        try:
-            if self.is_open:
-                action(*arguments)
-                assert self._file is not None
-                self._file.flush()
-        except Exception as error:
-            self.is_open = False
-            warn(
-                f"recording stopped, and the steps so far are in {self._folder}: {one_line(error)}"
-            )
+    def _wait_for_at_most(self, steps: int) -> None:
+        """Not for a step with a callback, which may be what is waiting here."""
+        pending = self._pending
+        if self._has_thread and not self._writing:
+            self._changed.wait_for(lambda: len(pending) <= steps or self._awaits_callback)
 
-    def _write(self, trace: Trace, on_overflow: Callable[[int], None]) -> None:
-        needed = max((part.appended for part in trace.parts if part.lost), default=0)
-        if self._file is None:
-            self._file = storage.new_file(self._folder, jax.process_index())
-            self._writer = storage.Writer(self._file, trace.provenance, recording=True)
-        for part in trace.parts:
-            self._writer.add(part)
-        if needed:
-            on_overflow(needed)
+    _awaits_callback = False
+
+    def _write_here(self, step: Step) -> None:
+        self._writing = True  # a signal handler may make calls of its own
+        try:
+            self._guarded(self._write, step)
+        finally:
+            self._writing = False
+
+    def _drain(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending or self._closed)
+                if not self._pending:
+                    return
+                self._awaits_callback = self._pending[0].calls_host
+                self._changed.notify_all()
+            step = _fetched(self._pending[0])
+            self._awaits_callback = False
+            self._guarded(self._write, step)
+            del step  # or its log would stay on the device until the next step
+            with self._changed:
+                self._pending.popleft()
+                self._changed.notify_all()
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
+        if not self.is_open:
+            return
+        whole = self._writer.size if self._writer else 0
+        try:
+            action(*arguments)
+        except BaseException as error:
+            self.is_open = False
+            if self._file:
+                with suppress(OSError):  # a stray byte takes no room, and shows where it broke off
+                    self._file.truncate(whole + 1 if whole else 0)
+            kept = f"the steps so far are in {self._to.folder}" if whole else "nothing was recorded"
+            self._to.warn(f"recording stopped, and {kept}: {explained(error)}")
+            if interrupted(error):
+                raise
+
+    def _write(self, step: Step) -> None:
+        call, local = self.calls, not spans_processes(step.devices)
+        self.calls, self._joint = call + 1, self._joint + (not local)
+        moment, writer = storage.Moment(step.time_ns, self._joint, local), self._opened(step)
+        if step.observed is None:
+            missed = Missed(step.function.label, step.number, call, step.why, step.detail)
+            self.missed[missed.function, missed.why] += 1
+            self.first_missed.setdefault((missed.function, missed.why), missed)
+            writer.add(missed, moment)
+            return
+        parts = step.observed.trace.parts
+        for part in parts:
+            part.call, part.function = call, step.function
+            writer.add(part, moment)
+        if needed := max((part.appended for part in parts if part.lost), default=0):
+            step.observed.on_overflow(needed)
+
+    def _opened(self, step: Step) -> storage.Writer:
+        if self._writer is None:
+            to, observed = self._to, step.observed
+            facts = observed.trace.provenance if observed else provenance.describe(step.devices)
+            facts = {**facts, "selection": to.selection.to_json()}
+            self._file = folders.new_file(to.folder, jax.process_index(), worker=self._worker)
+            self._writer = storage.Writer(self._file, facts, to.run, worker=self._worker)
+        return self._writer
+
+
+def _fetched(step: Step) -> Step:
+    """Wait for its logs. A step that fails on the device takes them with it."""
+    try:
+        with jax.transfer_guard_device_to_host("allow"):
+            for part in step.observed.trace.parts if step.observed else ():
+                len(part.words)
+    except Exception as error:
+        if threading.get_ident() == threading.main_thread().ident and interrupted(error):
+            raise
+        return step._replace(observed=None, why=Why.RAISED, detail=explained(error))
+    return step

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["llvmlite"]
+
 import json
 import os
 import platform
@@ -10,12 +12,14 @@ from typing import Any
 
 import jax
 import jaxlib
+from llvmlite import binding
 
 from hlosum.gpu_runtime import platforms
 from hlosum.version import __version__
 
 
 def describe(devices: Sequence[Any], **details: Mapping[str, Any] | str) -> dict[str, str]:
+    processor = {"processor": binding.get_host_cpu_name()} if devices[0].platform == "cpu" else {}
     return {
         "hlosum": __version__,
         "jax": jax.__version__,
@@ -23,6 +27,7 @@ def describe(devices: Sequence[Any], **details: Mapping[str, Any] | str) -> dict
         "python": platform.python_version(),
         "platform": platforms.platform_of(devices[0]),
         "device": str(devices[0].device_kind),
+        **processor,
         "devices": str(len(devices)),
         "process": str(jax.process_index()),
         "processes": str(jax.process_count()),

@@ -21,3 +21,8 @@ class Missed(NamedTuple):
     why: Why
     detail: str = ""
     """The error's text, for people to read."""
+
+    def described(self, calls: int = 1) -> str:
+        """This call, as the first of several that were missed for the same reason."""
+        more = f" and {calls - 1:,} more" if calls > 1 else ""
+        return f"step {self.step}{more} of {self.function} {self.why}: {self.detail}".rstrip(": ")

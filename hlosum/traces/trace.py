@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from hlosum import progress
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Kind, SiteTable, Skip
-from hlosum.traces import rows, storage
+from hlosum.traces import folders, rows, storage
 from hlosum.traces.missed import Missed
 from hlosum.traces.part import Part
 from hlosum.traces.record import Records
+from hlosum.traces.selection import Selection
+from hlosum.traces.tally import Tally
 from hlosum.traces.xla import logs as xla_log
 
 
@@ -42,6 +45,7 @@ class Trace:
         missed: Sequence[Missed] = (),
     ) -> None:
         self.missed = missed
+        """The calls that a recording was asked for, and lacks."""
         self.parts = parts
         """In order of execution, then of device."""
         self.provenance = provenance
@@ -60,17 +64,35 @@ class Trace:
     @cached_property
     def lost(self) -> int:
         """How many rows did not fit in their logs."""
-        total = 0
-        for part in self.parts:
-            total += part.lost
-            if len(self.parts) > 1:
-                part.release()
-        return total
+        return sum(part.lost for part in self.each_part())
 
     @property
     def complete(self) -> bool:
-        """False when records were lost."""
-        return self.finished and not self.lost
+        """False when records were lost, or calls were missed."""
+        return self.finished and not self.missed and not self.lost
+
+    @cached_property
+    def selection(self) -> Selection:
+        """Which calls a recording was asked for."""
+        stored = self.provenance.get("selection")
+        return Selection.from_json(stored) if stored else Selection()
+
+    @cached_property
+    def tally(self) -> Tally[Part]:
+        tally, previous = Tally[Part](), None
+        for part in self.each_part("Reading"):
+            tally.add(part, part, leading=part.call != previous)
+            previous = part.call
+        for missed in self.missed:
+            tally.add_missed(missed)
+        return tally
+
+    def each_part(self, title: str = "") -> Iterator[Part]:
+        """One part in memory at a time. With a `title`, a long pass has a progress bar."""
+        for part in progress.shown(self.parts, title) if title else self.parts:
+            yield part
+            if len(self.parts) > 1:
+                part.release()
 
     @cached_property
     def skipped(self) -> list[Skipped]:
@@ -83,7 +105,7 @@ class Trace:
 
     def save(self, path: StrPath) -> None:
         """Write a `.hsum` file. If that fails, a file already at `path` stays as it was."""
-        storage.save(path, self.parts, self.provenance, self.finished)
+        storage.save(path, self.parts, self.provenance, self.finished, self.missed)
 
     def to_numpy(self) -> dict[str, NDArray[Any]]:
         """The records as columns: `function`, and the main fields of a `Record`.
@@ -118,5 +140,38 @@ def load(path: StrPath) -> Trace:
     `xla_dump_to` folder, or one log in it."""
     if xla_log.holds_logs(Path(path)):
         return Trace(*xla_log.read(Path(path)))
-    parts, provenance, finished = storage.read(path)
-    return Trace(parts, provenance, finished=finished)
+    return _whole(folders.Run(path))
+
+
+def _whole(run: folders.Run) -> Trace:
+    items = list(run.items())
+    parts = [item for item in items if isinstance(item, Part)]
+    missed = [item for item in items if isinstance(item, Missed)]
+    return Trace(parts, run.provenance, finished=run.finished, missed=missed)
+
+
+class _Skimmed(Trace):
+    """A recording of which only the index has been read. `each_part` streams from the disk."""
+
+    def __init__(self, run: folders.Run) -> None:
+        self._run, self.provenance = run, run.provenance
+        self.tally, self.tables = run.skim()
+        self.finished, self.lost = run.finished, self.tally.lost
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("parts", "missed"):
+            raise AttributeError(name)
+        whole = _whole(self._run)
+        self.parts, self.missed = whole.parts, whole.missed
+        return getattr(self, name)
+
+    def each_part(self, title: str = "") -> Iterator[Part]:
+        return (item for item in self._run.items() if isinstance(item, Part))
+
+
+def skim(path: StrPath) -> Trace:
+    """Like `load`, but in time and memory that do not depend on a recording's length."""
+    if xla_log.holds_logs(Path(path)):
+        return load(path)
+    run = folders.Run(path)
+    return _Skimmed(run) if run.is_recording else _whole(run)

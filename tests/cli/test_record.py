@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hlosum
+from hlosum.analysis.executions import executions
+from hlosum.traces.trace import skim
 from tests.conftest import ROOT
 
 TRAIN = ROOT / "samples/train.py"
@@ -37,13 +39,121 @@ def test_the_script_keeps_its_flags_its_arguments_and_its_status(record, tmp_pat
     assert trace.complete and len(trace.records) == 200
 
 
-def test_a_killed_job_loses_only_the_steps_in_flight(record, tmp_path):
+def test_a_killed_job_keeps_its_finished_steps(record, cli, tmp_path):
     script = COUNTING + "for _ in range(300): step(x)\nos.kill(os.getpid(), signal.SIGKILL)"
     assert record("run", script=["-c", script]).returncode == -signal.SIGKILL
     trace = hlosum.load(tmp_path / "run")
     assert [part.step for part in trace.parts] == list(range(len(trace.parts)))
     assert len(trace.records) == 200 * len(trace.parts) >= 200 * (300 - 17)
     assert not trace.complete
+    assert f"{len(trace.parts)} steps from 0" in cli("show", tmp_path / "run", "--limit", 1).out
+
+
+FILLING = """
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+for _ in range(12):
+    x = step(x)
+print(x[0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("room", "kept"), [(0, 0), (20, 0), (100_000, 3)])
+def test_the_job_survives_a_full_disk(record, tmp_path, room, kept):
+    ran = record("run", script=["-c", COUNTING + FILLING, room])
+    assert (ran.returncode, ran.stdout) == (0, "[531441. 531441. 531441. 531441.]\n")
+    assert ran.stderr.startswith("hlosum: recording stopped") and ran.stderr.count("\n") == 1
+    trace = hlosum.load(tmp_path / "run")
+    assert [part.step for part in trace.parts] == list(range(kept)) and not trace.complete
+
+
+FAMILY = """
+import multiprocessing, os, subprocess, sys
+import jax, numpy as np
+
+def load(i):
+    return np.asarray(jax.jit(lambda x: x * 2)(np.float32(i)))
+
+def train_step(w, x):
+    return w + x
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        batches = pool.map(load, range(4), 1)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        batches += pool.map(load, [4])
+    w = np.zeros(3, "f")
+    for x in batches:
+        w = jax.jit(train_step)(w, x)
+    evaluate = "import jax; print(jax.jit(abs)(-1.0))"
+    print(w, subprocess.check_output([sys.executable, "-c", evaluate]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_workers_and_subprocesses_make_one_recording(record, tmp_path):
+    (script := tmp_path / "job.py").write_text(FAMILY)
+    for folder in "ab":
+        ran = record(folder, script=[script])
+        assert (ran.returncode, ran.stdout, ran.stderr) == (0, "[20. 20. 20.] b'1.0\\n'\n", "")
+    trace = hlosum.load(tmp_path / "a")
+    assert [part.table.name for part in trace.parts] == [
+        *["<lambda>"] * 5,
+        *["train_step"] * 5,
+        "abs",
+    ]
+    assert trace.complete and hlosum.diff(trace, tmp_path / "b").verdict == "same"
+
+
+UNUSUAL = """
+import os, subprocess, sys, warnings
+from hlosum import record
+import jax
+step = jax.jit(lambda x: x * 2)
+step(1.0)
+with record(sys.argv[1]):
+    step(2.0)
+step(3.0)
+hidden = "import sys; sys.modules['hlosum'] = None; import jax"
+subprocess.run([sys.executable, "-c", hidden], check=True)
+with warnings.catch_warnings(action="ignore"):
+    if not os.fork():
+        os._exit(int(step(4.0)))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 8
+try:
+    os.wait()
+except ChildProcessError:
+    print("no other child")
+"""
+
+
+@pytest.mark.cpu
+def test_what_cannot_be_recorded_runs_all_the_same(record, tmp_path):
+    ran = record("outer", script=["-c", UNUSUAL, tmp_path / "inner"])
+    assert (ran.returncode, ran.stdout) == (0, "no other child\n"), ran.stderr
+    outer, inner = (hlosum.load(tmp_path / name) for name in ("outer", "inner"))
+    assert (len(outer.parts), len(inner.parts), inner.complete) == (2, 1, True)
+    reasons = [missed.detail for missed in outer.missed]
+    assert len(reasons) == 3
+    for reason, words in zip(reasons, ["inner", "forked after", "cannot be loaded"], strict=True):
+        assert words in reason
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "why"),
+    [
+        ("PYTHONPATH=. {} -c pass; exit 5", 5, "PYTHONPATH"),
+        ("yes | head -c 0; kill -TERM $$", -signal.SIGTERM, "before any jitted call"),
+        ("{} -c 'import jax'; exit 0", 0, "no jitted function was called"),
+    ],
+)
+def test_an_empty_recording_is_explained(python, tmp_path, command, status, why):
+    shell = "sh", "-c", command.format(sys.executable)
+    ran = python("-m", "hlosum", "record", "-o", tmp_path, "--", *shell)
+    assert ran.returncode == status and ran.stderr.count("\n") == 1
+    assert ran.stderr.startswith("hlosum: nothing was recorded: ") and why in ran.stderr
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -106,6 +216,8 @@ w = np.ones((16, 64), "f4")
 step = jax.jit(lambda w, x: w - 0.01 * x.T @ jax.numpy.tanh(x @ w))
 for _ in range(3):
     w = step(w, x)
+    if jax.process_index():  # which must not put the ranks out of step
+        jax.jit(abs)(-1.0)
 w.block_until_ready()
 """
 
@@ -124,7 +236,8 @@ def test_a_fault_on_one_device_of_two_processes(record, tmp_path):
         return hlosum.load(tmp_path / folder)
 
     clean = job("a")
-    assert clean.complete
+    assert clean.complete and list(map(len, executions(clean))) == [4, 1] * 3
+    assert skim(tmp_path / "a").tally.ran == clean.tally.ran
     assert [(p.device, p.process) for p in clean.parts[:4]] == [(0, 0), (1, 0), (2, 1), (3, 1)]
     faulty = job("b", "--fault", f"site={updated_weight(clean)},step=1,device=2,bit=20")
     for report in hlosum.diff(clean, faulty), hlosum.check_replicas(faulty):

@@ -33,6 +33,7 @@ def recording(tmp_path, monkeypatch):
     return saved(trace, tmp_path).parent, list(trace.records)
 
 
+@pytest.mark.cpu
 def test_the_summary_comes_first(cli, tmp_path):
     trace = programs.with_nan()
     status, out, _ = cli("show", saved(trace, tmp_path))

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import hlosum
-from hlosum.dialects import compat
+from hlosum.recording import interception
 from hlosum.recording.recorder import record
 from hlosum.traces import storage
 from tests.conftest import devices
@@ -76,8 +76,10 @@ def test_steps_that_are_passed_over_are_counted_once_on_any_device(tmp_path, mon
             jax.eval_shape(advance, state, 0.0)
         return seen
 
-    slow, in_python = [], compat.run_in_python
-    monkeypatch.setattr(compat, "run_in_python", lambda c: slow.append(c.function) or in_python(c))
+    slow, in_python = [], interception._run_in_python
+    monkeypatch.setattr(
+        interception, "_run_in_python", lambda *call: slow.append(call[2]) or in_python(*call)
+    )
     with record(tmp_path, every=10):
         recorded = run()
     assert recorded == run()
@@ -90,7 +92,10 @@ def test_steps_that_are_passed_over_are_counted_once_on_any_device(tmp_path, mon
 def test_an_empty_selection_names_what_ran(tmp_path, capsys):
     with record(tmp_path, functions="trian"):
         train(1)
-    assert "nothing was recorded; these ran: step, evaluate" in capsys.readouterr().err
+    assert (
+        "nothing was recorded: no call was selected; these ran: step, evaluate"
+        in capsys.readouterr().err
+    )
 
 
 @pytest.mark.core
@@ -137,11 +142,11 @@ def test_an_earlier_recording_is_never_written_over(tmp_path):
 def test_a_full_disk_stops_the_recording_and_not_the_job(tmp_path, monkeypatch, capsys):
     add = storage.Writer.add
 
-    def until_full(writer, part):
+    def until_full(writer, part, moment):
         if part.step == 3:
             writer._file.write(b"half a frame")
             raise OSError(28, "No space left on device")
-        add(writer, part)
+        add(writer, part, moment)
 
     monkeypatch.setattr(storage.Writer, "add", until_full)
     with record(tmp_path, functions="step"):

@@ -1,0 +1,1 @@
+"""Which call of one recorded run is which call of another."""
