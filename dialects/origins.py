@@ -15,7 +15,11 @@ from jax.extend.mlir import ir
 from hlosum import version
 from hlosum.formats.sites import Origin
 
-_LIBRARIES = "jax|jaxlib|flax|optax|equinox|keras|haiku|chex|torch|torchax|_pytest|pluggy|absl"
+_LIBRARIES = (
+    "jax|jaxlib|flax|optax|equinox|keras|haiku|chex|diffrax|lineax|optimistix|jaxtyping|einops"
+    "|einx|jaxopt|distrax|numpyro|blackjax|orbax|qwix"
+    "|torch|torchax|torch_xla|tensorflow|_pytest|pluggy|absl"
+)
 _LIBRARY = re.compile(rf"-packages[/\\]({_LIBRARIES})[/\\]|[/\\]jax[/\\]_src[/\\]|^<frozen ")
 _OWN = os.path.dirname(version.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 from jax.extend.mlir import ir
 
-from hlosum.dialects.loading import resources, text
+from hlosum.dialects.loading import from_hlo, optimised, resources, text
 from hlosum.dialects.mlir import contract
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError, LimitError, one_line
@@ -24,8 +25,13 @@ def well_formed(module: ir.Module) -> int:
         name = pending.pop()
         if name in own:
             continue
-        if name not in functions or len(functions[name].regions[0].blocks) != 1:
+        if name not in functions or not len(functions[name].regions[0].blocks):
             raise InputError(f"function @{name} needs a body of one block: add its definition")
+        if len(functions[name].regions[0].blocks) > 1:
+            raise InputError(
+                f"function @{name} branches between blocks, and XLA needs a body of one block: "
+                "use stablehlo.while and stablehlo.case"
+            )
         calls[name] = []
         own[name] = _extent(mlir.body(functions[name]), 1, calls[name])
         pending += [callee for callee, _ in calls[name]]
@@ -83,7 +89,10 @@ def within_nesting(depth: int) -> None:
 def runnable(module: ir.Module) -> None:
     """A module from a file needs nothing that only the process which made it had."""
     if mlir.attribute(module.operation, "mhlo.num_replicas", 1) > 1:
-        raise InputError("the module has replicas: lower it again with shard_map or today's pmap")
+        raise InputError(
+            "the module has replicas: lower it again with shard_map or today's pmap, "
+            "or use `hlosum rewrite` and your own runtime"
+        )
     for op in mlir.walk(module.operation):
         dialect, _, name = op.name.partition(".")
         if name == "custom_call":
@@ -102,8 +111,17 @@ def runnable(module: ir.Module) -> None:
                 f"the module's {name} would wait for a host program that is not here: "
                 "use hlosum.trace on the function, or `hlosum rewrite` and your own runtime"
             )
+        elif from_hlo.is_collective(op) and _devices_named(op) > mlir.partitions(module):
+            raise InputError(optimised.ONE_SHARE)
         elif dialect in ("math", "scf") or (dialect == "arith" and _computes_on_tensors(op)):
             raise InputError(f"XLA cannot run {op.name}: legalise the module to StableHLO first")
+
+
+def _devices_named(op: ir.Operation) -> int:
+    """At least: groups that are given by a mesh's axes count as two."""
+    marks = mlir.attributes(op)
+    groups: Any = marks.get("replica_groups", marks.get("source_target_pairs"))
+    return int(max(groups, default=0)) + 1 if isinstance(groups, ir.DenseElementsAttr) else 2
 
 
 def _computes_on_tensors(op: ir.Operation) -> bool:

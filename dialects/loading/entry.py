@@ -117,8 +117,11 @@ def avals(kinds: Sequence[ir.Type]) -> list[Any]:
 def is_polymorphic(module: ir.Module) -> bool:
     """Whether the entry function's shapes depend on its arguments."""
     kind = mlir.signature(mlir.entry(module))
-    described = map(builder.describe, [*kind.inputs, *kind.results])
-    return any(each and min(each[0], default=0) < 0 for each in described)
+    return _are_dynamic([*kind.inputs, *kind.results])
+
+
+def _are_dynamic(kinds: Sequence[ir.Type]) -> bool:
+    return any(each and min(each[0], default=0) < 0 for each in map(builder.describe, kinds))
 
 
 def refined(module: ir.Module, arrays: Sequence[Any]) -> ir.Module:
@@ -126,6 +129,13 @@ def refined(module: ir.Module, arrays: Sequence[Any]) -> ir.Module:
 
     Exporters pass dimensions as leading integer scalars, so those become constants.
     """
+    if not _are_dynamic(mlir.signature(mlir.entry(module)).inputs) and any(
+        "#stablehlo.bounds" in str(each) for each in mlir.signature(mlir.entry(module)).results
+    ):
+        raise InputError(
+            "the shape of a result depends on the data, which JAX's runtime cannot return: "
+            "pad it to a fixed size"
+        )
     leading = takewhile(lambda x: x.ndim == 0 and x.dtype.kind == "i", arrays)
     exported = "jax.uses_shape_polymorphism" in module.operation.attributes  # it finds its own
     known = {} if exported else dict(enumerate(leading))

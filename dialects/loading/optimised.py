@@ -12,6 +12,11 @@ from typing import Any
 from hlosum.dialects import hlo
 from hlosum.errors import InputError
 
+ONE_SHARE = (
+    "the module is one device's share of a program: give the whole program, "
+    "such as the dump's before_optimizations file"
+)
+
 _ACROSS_DEVICES = ("all-", "collective-", "reduce-scatter", "partition-id", "ragged-all")
 
 
@@ -19,10 +24,7 @@ def undone(proto: bytes) -> bytes:
     module = hlo.PB.Module.FromString(proto)
     opcodes = {each.opcode for c in module.computations for each in c.instructions}
     if module.HasField("schedule") and any(each.startswith(_ACROSS_DEVICES) for each in opcodes):
-        raise InputError(
-            "the module is one device's share of a program: give the dump's "
-            "before_optimizations file"
-        )
+        raise InputError(ONE_SHARE)
     if not opcodes & {"fusion", "bitcast"}:
         return proto
     module.ClearField("schedule")

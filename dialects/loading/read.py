@@ -13,7 +13,15 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir as jax_mlir
 
 from hlosum.dialects import compat, hlo
-from hlosum.dialects.loading import checks, exported, isolation, optimised, text
+from hlosum.dialects.loading import (
+    checks,
+    exported,
+    from_hlo,
+    isolation,
+    optimised,
+    text,
+    variables,
+)
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError, LimitError, one_line
 from hlosum.formats import files, limits
@@ -21,6 +29,11 @@ from hlosum.formats import files, limits
 type Source = str | bytes | os.PathLike[str] | ir.Module | jax.export.Exported | jax.stages.Lowered
 
 _BYTECODE = b"ML\xefR"
+_OWN_NAME = re.compile(r"%(?!(?:arg)?\d+\b)([\w$.-]+)", re.ASCII)
+_UNKNOWN_DIALECT = re.compile(
+    r"dialect '(\w+)' is unknown|Dialect `(\w+)' not found"
+    r'|[!#]"(\w+)"<.* with unregistered dialect'
+)
 _MISTAKEN = {
     (b"\xff\xfe", b"\xfe\xff"): ("UTF-16 text", "save it as UTF-8"),
     (b"\x89HSUM",): ("a trace", "`hlosum show` prints it"),
@@ -42,6 +55,8 @@ def read(source: Source) -> ir.Module:
         source = _from_exported(source, jax_mlir.make_ir_context())
     if isinstance(source, ir.Module):
         checks.well_formed(source)
+        if from_hlo.is_converted(source):
+            from_hlo.mend(source := mlir.clone(source))
         return source
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source), "the module")
@@ -74,11 +89,33 @@ def _parse(data: bytes, name: str) -> ir.Module:
     try:
         module = _by_form(data, name)
         checks.well_formed(module)
+        if from_hlo.is_converted(module):
+            from_hlo.mend(module)
         return module
     except InputError:
         raise
     except Exception as error:  # the readers raise whatever a damaged file leads them to
+        if dialect := _unknown_dialect(str(error), data):
+            raise InputError(_foreign(name, dialect)) from None
         raise InputError(f"{name} does not parse: {_reason(error)}") from None
+
+
+def _unknown_dialect(error: str, data: bytes) -> str | None:
+    if named := _UNKNOWN_DIALECT.search(error):
+        return next(filter(None, named.groups()))
+    if at := re.search(r":(\d+):\d+: operation being parsed with an unregistered", error):
+        line = b"".join(data.split(b"\n", int(at[1]))[int(at[1]) - 1 : int(at[1])])
+        return generic[1].decode() if (generic := re.search(rb'"(\w+)\.', line)) else None
+    return None
+
+
+def _foreign(name: str, dialect: str) -> str:
+    if dialect in ("ml_program", "util"):
+        return (
+            f"{name} uses IREE's {dialect} dialect, of which only loads and stores of global "
+            "tensors are read, in text as iree-opt prints it: give that, or make them arguments"
+        )
+    return f"{name} uses the {dialect} dialect, which XLA cannot run: legalise it to StableHLO"
 
 
 def _reason(error: Exception) -> str:
@@ -111,7 +148,9 @@ def _by_form(data: bytes, name: str) -> ir.Module:
         ) from None
     if re.match(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+(?:HloModule|ENTRY)\s", source, re.DOTALL):
         marked = text.with_elided_constants_marked(source)
-        return tried(lambda context: _from_hlo(compat.hlo_text_to_proto(marked), context))
+        module = tried(lambda context: _from_hlo(compat.hlo_text_to_proto(marked), context))
+        from_hlo.restore_replicas(module, source)
+        return module
     return _from_text(source, name)
 
 
@@ -133,12 +172,40 @@ def _from_text(source: str, name: str) -> ir.Module:
             "run stablehlo-opt --stablehlo-legalize-quant-to-math on it first"
         )
     text.check_mlir(source, name)
-    source, context = text.with_decodable_names(source), jax_mlir.make_ir_context()
+    source = text.with_parsable_locations(text.with_decodable_names(source))
+    if not variables.are_in(source):
+        return _parse_text(source, name)
+    module = _parse_text(variables.respelled(source), name)
+    checks.well_formed(module)
+    variables.replace(module)
+    return module
+
+
+def _parse_text(source: str, name: str) -> ir.Module:
+    context = jax_mlir.make_ir_context()
     if not re.search(r'^[ \t]*(module\b|builtin.module\b|"builtin.module")', source, re.MULTILINE):
         if re.search(r"^([#!]\w+ =|{-#)", source, re.MULTILINE):  # these cannot go inside a module
             return ir.Module.parse(source, context)
         source = f"module {{{source}\n}}"
-    return mlir.adopt(ir.Operation.parse(source, source_name=name, context=context).operation)
+    module = mlir.adopt(ir.Operation.parse(source, source_name=name, context=context).operation)
+    _name_arguments(module, source, name)
+    return module
+
+
+def _name_arguments(module: ir.Module, source: str, file: str) -> None:
+    """The parser forgets that an argument was written `%bias`, but not where."""
+    blocks = mlir.entry(module).regions[0].blocks
+    placed = [
+        each
+        for each in (blocks[0].arguments if len(blocks) else ())
+        if isinstance(each.location, ir.FileLineColLoc)
+    ]
+    lines = source.split("\n", max((each.location.start_line for each in placed), default=0))
+    for argument in placed:
+        at = argument.location
+        line = "".join(lines[at.start_line - 1 : at.start_line]) if at.filename == file else ""
+        if spelled := _OWN_NAME.match(line, at.start_col - 1):
+            argument.set_location(ir.Location.name(spelled[1], at, module.context))
 
 
 def _from_bytecode(data: bytes, context: ir.Context) -> ir.Module:
@@ -170,9 +237,4 @@ def _hlo_proto(data: bytes) -> bytes | None:
 
 
 def _from_hlo(proto: bytes, context: ir.Context) -> ir.Module:
-    module = _from_bytecode(compat.hlo_to_stablehlo(optimised.undone(proto)), context)
-    # These describe the entry function's results one by one, and the log would be missing.
-    for name in mlir.attributes(module.operation):
-        if name.startswith(("mhlo.xla_entry_computation_", "mhlo.spmd_output_sharding")):
-            del module.operation.attributes[name]
-    return module
+    return _from_bytecode(compat.hlo_to_stablehlo(optimised.undone(proto)), context)

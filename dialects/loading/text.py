@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 import numpy as np
@@ -20,6 +21,10 @@ _SEPARATOR = re.compile(r"\n// -----(?!-)[^\n]*")
 _CODE = re.compile(r"^[ \t\r]*+[^\s/]", re.MULTILINE)
 _ESCAPED_BYTES = re.compile(r"\\\\|(?:\\[89A-Fa-f][0-9A-Fa-f])++")
 _LITERALS = re.compile(rf"(=\s*+{_STRING})|{_STRING}|//[^\n]*+")
+_PRETTY_ALIAS = re.compile(r"^#loc(\d{0,9}) = ([^\n]++(?:\n at [^\n]++)?)", re.MULTILINE)
+_PRETTY_USE = re.compile(
+    rf"(?<=[>}})\w]) (\[unknown\]|#loc\d*+|(?<=[>}})] ){_STRING}(?:\(#loc\d*+\))?)(?=[,)\n]|\Z)"
+)
 _ELIDED_HLO = re.compile(r'constant\([^\n"=]*?\{\s*\.\.\.\s*\}[^\n"=]*\)')
 
 
@@ -53,6 +58,25 @@ def with_decodable_names(text: str) -> str:
     if "\\" not in text or repaired(text) == text:
         return text
     return _LITERALS.sub(lambda m: m[0] if m[1] or m[0][0] == "/" else repaired(m[0]), text)
+
+
+def with_parsable_locations(text: str) -> str:
+    """MLIR cannot parse its own pretty form of locations, in which PyTorch/XLA prints."""
+    if not re.search(r"^(?:#loc\d* = (?!loc\()|\} \[unknown\]$)", text, re.MULTILINE):
+        return text
+
+    def spelled(location: str) -> str:
+        if call := re.fullmatch(r"(#loc\d*)\s+at (#loc\d*)", location):
+            return f"callsite({call[1]} at {call[2]})"
+        if place := re.fullmatch(r'([^"#\[].*):(\d+):(\d+)', location):
+            return f"{json.dumps(place[1], ensure_ascii=False)}:{place[2]}:{place[3]}"
+        location = location.replace("[unknown]", "unknown")
+        return f"fused{location}" if location[0] == "[" else location
+
+    # Each alias must come before its uses, and those that it refers to have lower numbers.
+    aliases = sorted(_PRETTY_ALIAS.findall(text), key=lambda each: int(each[0] or 0))
+    head = "".join(f"#loc{number} = loc({spelled(location)})\n" for number, location in aliases)
+    return head + _PRETTY_USE.sub(lambda m: f" loc({spelled(m[1])})", _PRETTY_ALIAS.sub("", text))
 
 
 def with_elided_constants_marked(hlo: str) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import math
 import os
+import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -33,15 +35,16 @@ _SAFETENSORS = {
     **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
     **{f"{k[0].upper()}{n}": f"{k}{n}" for k in ("int", "uint") for n in (8, 16, 32, 64)},
 }
+_POSITION = re.compile(r"%?(?:args?|arr|inputs?|param(?:eter)?)?[_.]?", re.IGNORECASE)
 # NumPy writes ml_dtypes' types as `<V1` or `<V2`, but this one as `<f1`, which it cannot read.
 _E5M2 = dtypes.BY_NAME["float8_e5m2"]
 _NOT_E5M2 = np.dtype("V1", metadata={"not": _E5M2.name})
 
 
 def load(path: files.StrPath, names: Sequence[str] = (), check: Check = len) -> Arrays:
-    """The arrays of an .npz in their stored order, of an .npy, or of a safetensors file.
+    """The arrays of an .npz, an .npy or a safetensors file, in the order of the arguments.
 
-    Safetensors keeps no order, so its keys must be the arguments' `names`, or be numbered.
+    Keys are matched with the arguments' `names`, or by number. Failing that, an .npz is as stored.
     `check` sees stand-ins of an archive's shapes and dtypes, before anything is decompressed.
     """
     with files.seekable(path) as file:
@@ -51,9 +54,10 @@ def load(path: files.StrPath, names: Sequence[str] = (), check: Check = len) -> 
             if start.startswith(npy.MAGIC_PREFIX):
                 return [_elements(file, _header(file, files.size_of(file)))]
             if start[8:] == b"{" and not start.startswith(b"PK\3\4"):
-                return _in_order(_safetensors(file.read()), names, path)
+                return _in_order(_safetensors(file.read()), names, path, stored=False)
             with zipfile.ZipFile(file) as archive:
-                return read_members(archive, archive.infolist(), check)
+                members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+                return read_members(archive, _in_order(members, names, path, stored=True), check)
         except (InputError, MemoryError):
             raise
         except Exception as error:  # zipfile and NumPy raise a dozen kinds on damaged files
@@ -159,17 +163,39 @@ def _safetensors(data: bytes) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _in_order(arrays: Mapping[str, Any], names: Sequence[str], path: files.StrPath) -> Arrays:
-    if len(arrays) == len(names) and set(arrays) == set(names):
-        return [arrays[name] for name in names]
-    if len(arrays) <= 1:
-        return list(arrays.values())
-    stems = {key.rstrip("0123456789") for key in arrays}
-    if len(stems) != 1 or stems & set(arrays):
+def _in_order[T](
+    held: Mapping[str, T], names: Sequence[str], path: files.StrPath, *, stored: bool
+) -> list[T]:
+    """`stored` says whether the file keeps an order, which then settles what its keys do not."""
+    counts = Counter(names)
+    named = {i: name for i, name in enumerate(names) if name in held and counts[name] == 1}
+    if names and len(named) == len(names):  # the rest are arguments that the compiler dropped
+        return [held[name] for name in names]
+    keys, taken = list(held), set(named.values())
+    others = [key for key in keys if key not in taken]
+    free = [i for i in range(len(keys)) if i not in named]
+    if numbers := _numbers(others, any_stem=not stored):
+        # Beside named keys, `arg2` is the third argument; but NumPy counts only its own `arr_`s.
+        clear = not named or sorted(numbers) == free or others[0].startswith("arr_")
+        others = [key for _, key in sorted(zip(numbers, others, strict=True))]
+    else:
+        in_place = all(keys[i : i + 1] == [name] for i, name in named.items())
+        clear = len(others) <= 1 or (stored and in_place)
+    if not clear:
         known = f"{', '.join(names[:6])}, or " if names and all(names) else ""
         raise InputError(
             f"{os.fspath(path)} does not say which array is which argument: "
             f"name them {known}arg0, arg1 and so on"
         )
+    return [held[key] for _, key in sorted([*named.items(), *zip(free, others, strict=False)])]
+
+
+def _numbers(keys: Sequence[str], *, any_stem: bool) -> list[int] | None:
+    """Of keys such as `arg1` and `arg0`. `w2` and `w1` may be no more than names."""
+    stems = {key.rstrip("0123456789") for key in keys}
+    if len(stems) != 1 or stems & set(keys):
+        return None
     (stem,) = stems
-    return [arrays[key] for key in sorted(arrays, key=lambda key: int(key[len(stem) :]))]
+    return (
+        [int(key[len(stem) :]) for key in keys] if any_stem or _POSITION.fullmatch(stem) else None
+    )

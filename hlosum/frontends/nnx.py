@@ -58,7 +58,7 @@ class _NNX(Frontend):
 
 
 def _names(call: Call) -> Iterator[tuple[str, str]]:
-    kinds = extract.NodeStates | extract.TreeState | nnx.State | nnx.Pytree | nnx.Variable
+    kinds = extract.NodeStates, extract.TreeState, nnx.State, nnx.Pytree, nnx.Variable
     for name, node in paths.named_leaves(call, lambda x: isinstance(x, kinds)):
         if isinstance(node, kinds):
             for path, keys in _leaf_keys(node):

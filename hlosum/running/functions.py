@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from hlosum.dialects import compat, effects
+from hlosum.dialects import compat, effects, signatures
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError
 from hlosum.formats.options import Fault, Options, Patterns
@@ -105,6 +105,7 @@ class Traced:
         self._jit_options, self._compiler_options = jit_options, compiler_options
         self._jitted: dict[tuple[type, ...], Jitted] = {}
         self._compiled: dict[Any, _Compiled] = {}
+        self._last: tuple[Any, _Compiled | None] = None, None
         self._lock, self._steps = threading.Lock(), itertools.count()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -125,26 +126,18 @@ class Traced:
         leaves, tree = jax.tree_util.tree_flatten((dynamic, keywords))
         step = next(self._steps)
         options = self._options.at_step(step)
-        key = tree, static, options.fault, compat.trace_context(), *map(_signature, leaves)
-        if (compiled := self._compiled.get(key)) is None:
+        key = tree, static, options.fault, compat.trace_context(), *signatures.of(leaves)
+        last, compiled = self._last  # comparing is mostly by identity, and hashing is not
+        if key != last and (compiled := self._compiled.get(key)) is None:
             with self._lock:
                 if (compiled := self._compiled.get(key)) is None:
                     lowering, out_tree = jitted.lower(args, kwargs)
                     growing = Growing(Program(lowering, options, self._compiler_options))
                     compiled = _Compiled(growing, out_tree, self._compiler_options)
                     self._compiled[key] = compiled
+        assert compiled is not None
+        self._last = key, compiled
         plain = compiled.plain(leaves) if self._plain else None
         results, trace = compiled.growing.run(lambda program: program.execute(leaves, step))
         traces.append(trace if plain is None else with_plain(trace, plain))
         return compiled.out_tree.unflatten(results)
-
-
-def _signature(leaf: Any) -> Any:
-    if isinstance(leaf, jax.core.Tracer):
-        raise InputError(
-            "a traced function cannot run inside jit, grad, vmap or scan: "
-            "apply hlosum.trace to the outermost function"
-        )
-    if isinstance(leaf, jax.Array):
-        return leaf.aval, leaf.sharding, leaf.committed
-    return jax.typeof(leaf)

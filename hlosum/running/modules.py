@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -188,7 +189,9 @@ def bind(
         inputs = module_inputs.seeded(wanted, seed)
     elif isinstance(inputs, str | os.PathLike):
         arguments = (a for a in mlir.body(function).arguments if builder.describe(a.type))
-        inputs = array_files.load(inputs, [place_of(a.location).name for a in arguments], check)
+        # HLO numbers each name: `x.1`.
+        names = [re.sub(r"\.\d+$", "", place_of(a.location).name) for a in arguments]
+        inputs = array_files.load(inputs, names, check)
     elif not isinstance(inputs, list | tuple):
         raise InputError(f"inputs are a list of arrays or a file's path, not {type(inputs)}")
     arrays = check(inputs)
@@ -223,6 +226,8 @@ class Runner:
             x if isinstance(x, jax.Array) and x.devices() == usable else np.asarray(x)
             for x in arrays
         ]
+        self.seed = seed if inputs is None and arrays else None
+        """Where the arguments were made from a seed."""
         signature = mlir.signature(mlir.entry(self.module))
         self._avals, results = entry.avals(signature.inputs), entry.avals(signature.results)
         self._results = results[:-1] if contract.is_instrumented(module) else results
@@ -256,6 +261,8 @@ class Runner:
     def execute(self, program: Program) -> tuple[list[Any], Trace]:
         with self._running() as arguments:
             results, trace = program.execute(arguments)
+            if self.seed is not None:
+                trace.provenance = {**trace.provenance, "seed": str(self.seed)}
             return self._on_host(results), trace
 
     def plain(self, compiler_options: Mapping[str, Any] | None = None) -> list[Any]:

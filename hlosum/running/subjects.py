@@ -267,7 +267,7 @@ class _Module(Subject):
         devices = [device_named(side.device)] if one else side.device
         self._bound = Runner(read(side.function), inputs, seed, devices)
         self.lowering = self._bound.lowering
-        self.seed = seed if inputs is None and self._bound.inputs else None
+        self.seed = self._bound.seed
         if contract.is_instrumented(self._bound.module):
             raise InputError("the module is instrumented already: start from the original")
 

@@ -1,3 +1,6 @@
+import re
+
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -35,7 +38,45 @@ def test_safetensors_in_no_known_order_is_refused(tmp_path):
         checksums(tmp_path / "inputs")
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "bias x",
+        "arg1 arg0",
+        "arr_1 arr_0",
+        "1 0",
+        "input_10 input_9",
+        "bias arr_0",
+        "arg1 x",
+        "bias other",
+        "bias x unused",
+    ],
+)
+def test_an_npz_is_bound_by_its_keys_where_they_name_the_arguments(keys, tmp_path):
+    np.savez(tmp_path / "in.npz", **dict(zip(keys.split(), (B, A, B), strict=False)))
+    assert checksums(tmp_path / "in.npz") == [hlosum.checksum(A), hlosum.checksum(B)]
+
+
+@pytest.mark.parametrize("form", ["debug_info", "hlo", "by hand"])
+def test_each_form_of_text_names_its_arguments(form, tmp_path):
+    lowered = jax.jit(lambda a, b, c: a - 2 * b + 4 * c).lower(1.0, 1.0, 1.0)
+    text = {
+        "debug_info": lowered.as_text(debug_info=True),
+        "hlo": lowered.as_text("hlo"),
+        "by hand": re.sub(r"%arg(\d)", lambda m: "%" + "abc"[int(m[1])], lowered.as_text()),
+    }[form]
+    one, two, three = np.float32([1, 2, 3])
+    np.savez(tmp_path / "in.npz", c=three, a=one, b=two)
+    assert hlosum.run(text, tmp_path / "in.npz")[0] == [9]
+    for keys in ("c p q", "c arg0 arg2"):
+        np.savez(tmp_path / "in.npz", **dict.fromkeys(keys.split(), one))
+        with pytest.raises(hlosum.InputError, match="name them a, b, c"):
+            hlosum.run(text, tmp_path / "in.npz")
+
+
 def test_seeds():
+    assert hlosum.run(MODULE, seed=3)[1].provenance["seed"] == "3"
+    assert "seed" not in hlosum.run(MODULE, [A, B])[1].provenance
     assert checksums() == checksums(seed=0) != checksums(seed=1)
 
 
