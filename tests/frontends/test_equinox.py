@@ -80,6 +80,14 @@ def test_a_training_step_returns_its_model_and_names_the_optimizers_state() -> N
     assert hlosum.compare(step, model, 2 * X, state=state, b="eager", rtol=1e-5).verdict == "same"
 
 
+@pytest.mark.parametrize("way", ["filter_jit", "donated", "jitted model", "jitted method"])
+def test_a_recording_has_the_same_names(way: str, tmp_path: Any) -> None:
+    function, args, owner = WAYS[way](Model())
+    with hlosum.record(tmp_path / "run"):
+        function(*args, X)
+    assert f"{owner}.layers[1].weight" in argument_names(hlosum.load(tmp_path / "run"))
+
+
 def test_a_traced_step_raises_as_the_step_does() -> None:
     step = eqx.filter_jit(lambda x: eqx.error_if(x, x < 0, "below zero"))
     with pytest.raises(eqx.EquinoxRuntimeError, match="below zero"):

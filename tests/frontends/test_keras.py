@@ -83,6 +83,19 @@ def test_a_model_is_a_function_and_its_keywords_stay_python_values(keras: Any) -
         hlosum.find_nan(model.fit, X, Y)
 
 
+@pytest.mark.parametrize(("method", "steps"), [("fit", 1), ("evaluate", 2), ("predict", 1)])
+def test_a_recording_names_the_variables(
+    keras: Any, method: str, steps: int, tmp_path: Any
+) -> None:
+    model = fresh(keras)
+    model.steps_per_execution = steps
+    with hlosum.record(tmp_path / "run", include="op:argument"):
+        getattr(model, method)(*(X, Y)[: 1 if method == "predict" else 2], batch_size=1, verbose=0)
+    tables = hlosum.load(tmp_path / "run").tables
+    shapes = {site.origin.name: site.shape for table in tables for site in table.sites}
+    assert (shapes["model/head/kernel"], shapes["model/norm/gamma"]) == ((4, 1), (4,))
+
+
 def test_a_stateless_steps_lists_are_named_unless_two_models_fit(keras: Any) -> None:
     model, other = fresh(keras), fresh(keras)
     weights = [variable.value for variable in model.trainable_variables]

@@ -129,6 +129,14 @@ def test_a_model_is_a_function_and_shared_variables_stay_shared() -> None:
     assert model.calls[...] == 1 and model.tied is model.table
 
 
+def test_a_recording_has_the_same_names(tmp_path: Any) -> None:
+    state = fresh()
+    with hlosum.record(tmp_path / "run", functions="step"):
+        nnx.jit(step)(*state, TOKENS)
+    names = argument_names(hlosum.load(tmp_path / "run"))
+    assert {"model.layers[0].kernel", "optimizer.opt_state[0].nu.table.embedding"} <= set(names)
+
+
 def test_split_state_has_the_same_names() -> None:
     graph, state = nnx.split(fresh()[0])
     _, trace = hlosum.trace(jax.jit(lambda state: nnx.merge(graph, state).table(TOKENS)))(state)
