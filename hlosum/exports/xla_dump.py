@@ -1,7 +1,7 @@
 """A trace in the format of XLA's checksum tracing, for the tools that read it.
 
 Each site is a thunk, whose id is the site's plus one. Its inputs are its operands' records.
-XLA's field has 32 bits, and takes the checksum's low word.
+XLA's field has 32 bits, and takes one word of the checksum.
 """
 
 from __future__ import annotations
@@ -98,7 +98,8 @@ def _thunks(table: SiteTable) -> Any:
 
 def _log(trace: Trace, part: Part, binary: bool) -> bytes:
     columns, sites = part.columns, part.table.sites
-    edges, checksums = edges_of(columns), columns.checksum.astype(np.uint32).tolist()
+    algorithm, shift = schema.EXPORTED[part.table.rows.version]
+    edges, checksums = edges_of(columns), (columns.checksum >> shift).astype(np.uint32).tolist()
     bounds = edges.user.searchsorted(np.arange(len(columns) + 1)).tolist()
     operands, runs = edges.operand.tolist(), [0] * len(sites)
     message = schema.PB.BufferDebugLogProto()
@@ -118,4 +119,5 @@ def _log(trace: Trace, part: Part, binary: bool) -> bytes:
                 execution_id=runs[i], check_type=schema.CHECK_TYPE_CHECKSUM,
             )  # fmt: skip
         runs[i] += 1
-    return schema.serialised(message, binary=binary, complete=trace.finished and not part.lost)
+    note = schema.Exported(algorithm, trace.finished and not (trace.missed or part.lost))
+    return schema.serialised(message, binary=binary, log=note)

@@ -59,9 +59,9 @@ def read(path: Path) -> tuple[list[Part], dict[str, str]]:
 
 
 def _read_log(path: Path, execution: int) -> Log:
-    entries, count, complete = schema.read_log(path)
-    if complete is not None:
-        return Log(execution, entries, schema.EXPORTED, complete)
+    entries, count, exported = schema.read_log(path)
+    if exported:
+        return Log(execution, entries, *exported)
     if count < schema.CAPACITY:
         return Log(execution, entries, schema.XLA, True)
     # The log may have filled up between two buffers of its last thunk.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf import text_format
@@ -31,8 +31,10 @@ CHECK_TYPE_CHECKSUM = 1
 CAPACITY = 8191
 """The entries that fit in XLA's 64 KiB log. It drops the rest, and does not count them."""
 
-XLA, EXPORTED = "xla-xor", "hlosum-1-low32"
-"""The algorithms: XLA's own, and the low word of hlosum's."""
+XLA = "xla-xor"
+EXPORTED = {1: ("hlosum-1-low32", 0), 2: ("hlosum-2-high32", 32)}
+"""For each format version: what its checksum is called once cut to 32 bits, and the first bit.
+Only a linear checksum's high word depends on every bit of the value."""
 
 SUFFIXES = (".txt", ".pbtxt", ".pb")
 LOG_NAME = re.compile(
@@ -45,9 +47,16 @@ LOG_NAME = re.compile(
 _Note = protos.messages("hlosum.xla", {"Note": "bytes text = 1000"}).Note
 
 
-def serialised(message: Any, *, binary: bool, complete: bool | None = None) -> bytes:
-    """A file's contents. `complete` is given for a log, and adds the note."""
-    note = "" if complete is None else f"{EXPORTED} {'complete' if complete else 'incomplete'}"
+class Exported(NamedTuple):
+    """What the note says."""
+
+    algorithm: str
+    complete: bool
+
+
+def serialised(message: Any, *, binary: bool, log: Exported | None = None) -> bytes:
+    """A file's contents. A log gets the note."""
+    note = f"{log.algorithm} {'complete' if log.complete else 'incomplete'}" if log else ""
     if binary:
         return bytes(_Note(text=note.encode()).SerializeToString() + message.SerializeToString())
     return ((note and f"# {note}\n") + text_format.MessageToString(message)).encode()
@@ -87,12 +96,11 @@ _PRINTED = re.compile(
 )
 
 
-def read_log(path: Path) -> tuple[NDArray[Any], int, bool | None]:
-    """The checksums' entries; the count of all entries; and if hlosum wrote the log, whether it
-    is complete."""
+def read_log(path: Path) -> tuple[NDArray[Any], int, Exported | None]:
+    """The checksums' entries; the count of all entries; and the note, if hlosum wrote the log."""
     data = _contents(path)
     note = data[:100].partition(b"\n")[0].removeprefix(b"# ").decode(errors="replace").strip()
-    body = data.partition(b"\n")[2] if note.startswith(EXPORTED) else data
+    body = data.partition(b"\n")[2] if note.startswith("hlosum-") else data
     fields = [
         (int(thunk or 0), not before, int(buffer or 0), int(run or 0), int(checksum or 0))
         for thunk, buffer, checksum, before, run in _PRINTED.findall(body)
@@ -106,8 +114,9 @@ def read_log(path: Path) -> tuple[NDArray[Any], int, bool | None]:
             for e in listed
             if e.check_type <= CHECK_TYPE_CHECKSUM  # early releases leave it unspecified
         ]
-    complete = note == f"{EXPORTED} complete" if note.startswith(EXPORTED) else None
-    return np.array(fields, ENTRY), count, complete
+    algorithm, _, state = note.partition(" ")
+    exported = Exported(algorithm, state == "complete") if note.startswith("hlosum-") else None
+    return np.array(fields, ENTRY), count, exported
 
 
 def _note_in_binary(data: bytes) -> str:

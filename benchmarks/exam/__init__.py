@@ -1,0 +1,1 @@
+"""An exam for the verdicts: known faults in others' models, asked about through each interface."""
