@@ -1,64 +1,71 @@
-"""How near the error that `diff` estimates from two traces is to the true one.
+"""What two saved traces can tell: verdicts under a tolerance, and single flipped bits.
 
-    python -m benchmarks.estimates
+    python -m benchmarks.estimates [--pairs 2000]
 
-Each sample runs with its arguments, and again with noise on them. Every float value outside the
-loops is copied off the device, which gives the true ‖a - b‖ / ‖a‖ of each record.
+The records come from the device's own kernel, and the truth from the arrays.
 """
 
-import itertools
+import argparse
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import hlosum
-from hlosum.formats.options import Point
-from samples import convnet, mlp, rnn, transformer
+from benchmarks import changes, timing
 
 
-def ratios(function: Any, args: Any, random: np.random.Generator) -> Iterator[float]:
-    """Estimated over true error, for the records whose true error is from 1e-5 to 1e-1."""
-    records = hlosum.trace(function)(*args)[1].records
-    sites = [r.site for r in records if "float" in r.dtype and not r.iteration]
-    traced = hlosum.trace(function, capture=tuple(map(Point, sites)))
-    clean = traced(*args)[1]
-    ours = clean.parts[0].captured()
-    for noise in (3e-5, 3e-4, 3e-3, 3e-2):
+def verdicts(pairs: int, random: np.random.Generator) -> int:
+    traced, wrong = hlosum.trace(jnp.negative), 0
+    timing.table("Change", "Verdicts", "Wrong", "Inconclusive", "Estimate within 2 times")
+    for change in changes.CHANGES:
+        tally = Counter[str]()
+        for _ in range(pairs):
+            a, b, error = changes.pair(change, random)
+            ours, theirs = traced(a)[1], traced(b)[1]
+            for rtol, right in ((error / 10, "different"), (error * 10, "same")):
+                report = hlosum.diff(ours, theirs, rtol=rtol)
+                tally["right" if report.verdict == right else report.verdict] += 1
+            tally["near"] += 0.5 <= report.first_difference.error / error <= 2
+        wrong += (own := tally["same"] + tally["different"])
+        counts = map(str, (2 * pairs, own, tally["inconclusive"]))
+        timing.row(change, *counts, f"{tally['near'] / pairs:.1%}")
+    return wrong
 
-        def shaken(x: Any, noise: float = noise) -> Any:
-            if not jnp.issubdtype(x.dtype, jnp.floating):
-                return x
-            return (x * (1 + noise * random.normal(size=x.shape))).astype(x.dtype)
 
-        noisy = traced(*jax.tree.map(shaken, args))[1]
-        pairs, theirs = hlosum.diff(clean, noisy).culprit_pairs(), noisy.parts[0].captured()
-        for site, estimate in zip(pairs.a.site.tolist(), pairs.error, strict=True):
-            if site in ours:
-                a, b = (np.float64(x[site]) for x in (ours, theirs))
-                a, b = (np.where(np.isfinite(x), x, 0) for x in (a, b))
-                true = np.linalg.norm(a - b) / (np.linalg.norm(a) or np.inf)
-                if 1e-5 <= true <= 1e-1:
-                    yield estimate / true
+def flips(count: int, random: np.random.Generator) -> int:
+    traced, wrong = hlosum.trace(lambda x: x), 0
+    timing.table("Value", "Flips", "Decoded", "Given wrongly")
+    for name, size in (
+        ("float32", 2**20),
+        ("float32", 999),
+        ("bfloat16", 2**16),
+        ("float16", 999),
+        ("int8", 2**16),
+    ):
+        x, tally = (
+            (random.normal(size=size) * (30 if name == "int8" else 1)).astype(name),
+            Counter[str](),
+        )
+        clean = traced(x)[1]
+        for _ in range(count):
+            flip = tuple(random.integers([size, 8 * x.itemsize]).tolist())
+            cause = hlosum.diff(clean, traced(changes.flipped(x, *flip))[1]).causes[0]
+            tally["none" if cause.bit is None else str((cause.element, cause.bit) == flip)] += 1
+        wrong += tally["False"]
+        timing.row(
+            f"{name}[{size}]", str(count), f"{tally['True'] / count:.1%}", str(tally["False"])
+        )
+    return wrong
 
 
 def main() -> int:
-    random, everything = np.random.default_rng(0), []
-    for sample, dtype in itertools.product((mlp, convnet, rnn, transformer), ("f4", "bfloat16")):
-        found = list(ratios(*sample.build("small", jnp.dtype(dtype)), random))
-        everything += found
-        print(
-            f"{sample.__name__:22}{dtype:10}{len(found):6} records, {within(found):.1%} within 3x"
-        )
-    print(f"{'all':32}{len(everything):6} records, {within(everything):.1%} within 3x")
-    return int(within(everything) < 0.9)
-
-
-def within(found: list[float]) -> float:
-    return float(np.mean([1 / 3 <= ratio <= 3 for ratio in found]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=2000, help="for each kind of change")
+    pairs, random = parser.parse_args().pairs, np.random.default_rng(0)
+    misjudged = verdicts(pairs, random) / (2 * pairs * len(changes.CHANGES))
+    return int(flips(pairs // 2, random) > 0 or misjudged > 1e-4)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,9 @@ def with_keras(dtype: Any, fault: str) -> Stateful:
         def loss_of(weights: Any) -> jax.Array:
             return jnp.square(layer.stateless_call(weights, [], x)[0] - 2).mean()
 
-        loss, grads = jax.value_and_grad(loss_of)([each.value for each in layer.trainable_variables])
+        loss, grads = jax.value_and_grad(loss_of)(
+            [each.value for each in layer.trainable_variables]
+        )
         optimizer.apply([faulty(each, fault) for each in grads], layer.trainable_variables)
         return loss
 
@@ -94,8 +96,14 @@ def in_place(build: Callable[[Any, str], Stateful]) -> Callable[[Marks, Any], No
         for fault in ("none", "nan", "extra"):
             (step, args, _), state = build(dtype, fault), after_a_step(dtype, fault)
             differs = not all(map(np.array_equal, state, expected))
-            marks.mark(f"{fault}, nan", hlosum.find_nan(step, *args), Truth(not is_finite(state), FAULT_LINE))
-            marks.mark(f"{fault}, reruns", hlosum.check_determinism(step, *args, runs=2), Truth(False))
+            marks.mark(
+                f"{fault}, nan",
+                hlosum.find_nan(step, *args),
+                Truth(not is_finite(state), FAULT_LINE),
+            )
+            marks.mark(
+                f"{fault}, reruns", hlosum.check_determinism(step, *args, runs=2), Truth(False)
+            )
             for rtol in (None, 1e-3):
                 report = hlosum.compare(good, *given, b=hlosum.Side(step, args), rtol=rtol)
                 marks.mark(f"{fault}, compare, rtol {rtol}", report, Truth(differs, FAULT_LINE))
@@ -111,8 +119,20 @@ def recorded_script(marks: Marks, dtype: Any) -> None:
 
         def record(name: str, *options: str) -> tuple[Path, str]:
             script = [sys.executable, "-m", "samples.train", "--steps", "6", "--devices", "4"]
-            record = ["record", "--function", "train_step", "-o", str(Path(scratch, name)), *options]
-            ran = subprocess.run([sys.executable, "-m", "hlosum", *record, "--", *script], capture_output=True, text=True, check=True)
+            record = [
+                "record",
+                "--function",
+                "train_step",
+                "-o",
+                str(Path(scratch, name)),
+                *options,
+            ]
+            ran = subprocess.run(
+                [sys.executable, "-m", "hlosum", *record, "--", *script],
+                capture_output=True,
+                text=True,
+                check=True,
+            )
             return Path(scratch, name), ran.stdout
 
         (good, digest), (again, same) = record("good"), record("again")
@@ -122,7 +142,9 @@ def recorded_script(marks: Marks, dtype: Any) -> None:
         part = hlosum.load(good).parts[0]
         updates = [i for i in part.table.results if part.table.sites[i].size > 16]
         for number, (site, device) in enumerate(itertools.product(updates[:1], (0, 2))):
-            bad, _ = record(f"bad{number}", "--fault", f"site={site},step=3,device={device},element=5,bit=22")
+            bad, _ = record(
+                f"bad{number}", "--fault", f"site={site},step=3,device={device},element=5,bit=22"
+            )
             origin = part.table.sites[site].origin
             truth = Truth(True, (origin.file, origin.line), (5, 22))
             marks.mark("a flip on one device", command("diff", good, bad), truth)

@@ -93,7 +93,10 @@ def keras_convnet(dtype: Any) -> Program:
     keras.utils.set_random_seed(0)
     name = jnp.dtype(dtype).name
     conv, norm = keras.layers.Conv2D(4, 3, dtype=name), keras.layers.BatchNormalization(dtype=name)
-    dense, pool = keras.layers.Dense(3, "softplus", dtype=name), keras.layers.AveragePooling2D(2, dtype=name)
+    dense, pool = (
+        keras.layers.Dense(3, "softplus", dtype=name),
+        keras.layers.AveragePooling2D(2, dtype=name),
+    )
     x = normal(dtype, 2, 8, 8, 3)
     dense(pool(norm(conv(x))))
 
@@ -104,7 +107,10 @@ def keras_convnet(dtype: Any) -> Program:
         x = pool(x)
         return dense.stateless_call(weights[2], [], x)[0], moving
 
-    groups = [*(layer.trainable_variables for layer in (conv, norm, dense)), norm.non_trainable_variables]
+    groups = [
+        *(layer.trainable_variables for layer in (conv, norm, dense)),
+        norm.non_trainable_variables,
+    ]
     return forward, ([[variable.value for variable in group] for group in groups], x)
 
 
@@ -127,7 +133,10 @@ def optax_step(dtype: Any) -> Program:
     mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
     state = adam.update(params, adam.init(params), params)[1]
     whole = jax.device_put((params, state), NamedSharding(mesh, PartitionSpec()))
-    return step, (*whole, jax.device_put(normal(dtype, 8, 6), NamedSharding(mesh, PartitionSpec("data"))))
+    return step, (
+        *whole,
+        jax.device_put(normal(dtype, 8, 6), NamedSharding(mesh, PartitionSpec("data"))),
+    )
 
 
 def diffrax_solve(dtype: Any) -> Program:
@@ -159,7 +168,10 @@ def gpt2_forward(dtype: Any, *, published: bool = False) -> Program:
 def resnet_forward(dtype: Any, *, published: bool = False) -> Program:
     config = resnet.FULL if published else resnet.TINY
     params = resnet.load(dtype) if published else resnet.init(config, dtype)
-    return functools.partial(resnet.forward, config), (params, resnet.random_images(config, 1, dtype))
+    return functools.partial(resnet.forward, config), (
+        params,
+        resnet.random_images(config, 1, dtype),
+    )
 
 
 MODELS: dict[str, Callable[[Any], Program]] = {

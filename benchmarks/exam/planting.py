@@ -25,13 +25,17 @@ class Planted(NamedTuple):
     """Of the fault; None if it is in an argument."""
 
 
-def rebuilt(program: Program, change: Callable[[Any], Any] = lambda jaxpr: jaxpr) -> Callable[..., Any]:
+def rebuilt(
+    program: Program, change: Callable[[Any], Any] = lambda jaxpr: jaxpr
+) -> Callable[..., Any]:
     """The function again, from its jaxpr, whose equations keep their source lines."""
     closed, shapes = jax.make_jaxpr(program[0], return_shape=True)(*program[1])
     edited = core.ClosedJaxpr(change(closed.jaxpr), closed.consts)
 
     def model(*args: Any) -> Any:
-        return jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(edited)(*jax.tree.leaves(args)))
+        return jax.tree.structure(shapes).unflatten(
+            core.jaxpr_as_fun(edited)(*jax.tree.leaves(args))
+        )
 
     return model
 
@@ -47,10 +51,12 @@ def plant(program: Program, kind: str, random: np.random.Generator) -> Planted:
     lines = []
 
     def change(jaxpr: Any) -> Any:
-        places = [place for place in _equations(jaxpr) if _fits(place[1], kind)]
+        every = list(_equations(jaxpr))
+        chosen = kind if any(_fits(place[1], kind) for place in every) else "extra"
+        places = [place for place in every if _fits(place[1], chosen)]
         path, equation, line = places[random.integers(len(places))]
         lines.append(line)
-        return _replaced(jaxpr, path, _faulty(equation, kind, random))
+        return _replaced(jaxpr, path, _faulty(equation, chosen, random))
 
     return Planted(rebuilt(program, change), program[1], lines[0])
 
@@ -78,7 +84,11 @@ def _equations(jaxpr: Any, outer: Line | None = None) -> Iterator[tuple[Path, An
 
 def _literals(equation: Any) -> list[int]:
     given = enumerate(equation.invars)
-    return [i for i, x in given if isinstance(x, core.Literal) and _is_float(x.aval) and abs(float(x.val)) < 1e6]
+    return [
+        i
+        for i, x in given
+        if isinstance(x, core.Literal) and _is_float(x.aval) and abs(float(x.val)) < 1e6
+    ]
 
 
 def _fits(equation: Any, kind: str) -> bool:
@@ -87,7 +97,9 @@ def _fits(equation: Any, kind: str) -> bool:
     first = equation.invars[0]
     if kind == "dropped":
         alike = (first.aval.shape, first.aval.dtype) == (out.shape, out.dtype)
-        return equation.primitive.name in _DROPPABLE and alike and not isinstance(first, core.Literal)
+        return (
+            equation.primitive.name in _DROPPABLE and alike and not isinstance(first, core.Literal)
+        )
     return bool(_literals(equation)) if kind == "constant" else out.size > 0
 
 
@@ -95,7 +107,9 @@ def _faulty(equation: Any, kind: str, random: np.random.Generator) -> list[Any]:
     """The equations that take its place."""
     if kind == "constant":
         given, at = list(equation.invars), _literals(equation)[0]
-        given[at] = core.Literal(np.asarray(float(given[at].val) * 1.5 + 0.25, given[at].aval.dtype), given[at].aval)
+        given[at] = core.Literal(
+            np.asarray(float(given[at].val) * 1.5 + 0.25, given[at].aval.dtype), given[at].aval
+        )
         return [equation.replace(invars=given)]
     out = equation.outvars[0]
     chosen = random.integers(out.aval.size)
@@ -114,7 +128,11 @@ def _faulty(equation: Any, kind: str, random: np.random.Generator) -> list[Any]:
         return [x if isinstance(x, core.Literal) else names.get(x, x) for x in variables]
 
     added = [
-        each.replace(invars=renamed(each.invars), outvars=renamed(each.outvars), source_info=equation.source_info)
+        each.replace(
+            invars=renamed(each.invars),
+            outvars=renamed(each.outvars),
+            source_info=equation.source_info,
+        )
         for each in extra.eqns
     ]
     return added if kind == "dropped" else [equation.replace(outvars=[source]), *added]

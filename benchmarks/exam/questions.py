@@ -52,7 +52,9 @@ def tolerances(a: list[np.ndarray], b: list[np.ndarray]) -> Iterator[tuple[float
 class Run:
     """One side, observed in every way."""
 
-    def __init__(self, function: Any, args: Any, folder: Path, name: str, first: Any = None) -> None:
+    def __init__(
+        self, function: Any, args: Any, folder: Path, name: str, first: Any = None
+    ) -> None:
         jitted = jax.jit(function)
         self.function, self.args, self.plain = function, args, arrays(jitted(*args))
         self.trace = hlosum.trace(function, plain=True)(*args)[1]
@@ -93,7 +95,11 @@ class Paper:
         for rtol, beyond in tolerances(good.plain, results):
             if not beyond:
                 mark("other options", hlosum.diff(good.trace, trace, rtol=rtol), fine)
-                mark("replay, other options", hlosum.replay(bundle, compiler_options=other, rtol=rtol), fine)
+                mark(
+                    "replay, other options",
+                    hlosum.replay(bundle, compiler_options=other, rtol=rtol),
+                    fine,
+                )
 
     def faulty(self, kind: str, random: np.random.Generator) -> None:
         if kind == "flip":
@@ -155,7 +161,12 @@ class Paper:
             clean.save(self._folder / "clean.hsum")
             asked = dict([(None, True), *tolerances(arrays(results), arrays(spoilt))])
             for rtol, beyond in asked.items():
-                truth, flags = Truth(beyond, (record.file, record.line), flip), ["--rtol", rtol] if rtol else []
-                self._marks.mark(f"{level} {fault}, rtol {rtol}", hlosum.diff(clean, trace, rtol=rtol), truth)
+                truth, flags = (
+                    Truth(beyond, (record.file, record.line), flip),
+                    ["--rtol", rtol] if rtol else [],
+                )
+                self._marks.mark(
+                    f"{level} {fault}, rtol {rtol}", hlosum.diff(clean, trace, rtol=rtol), truth
+                )
                 answer = command("diff", file, self._folder / "clean.hsum", *flags)
                 self._marks.mark(f"{level} {fault}, files reversed, rtol {rtol}", answer, truth)

@@ -14,53 +14,80 @@ pytestmark = pytest.mark.core
 M = 2**32
 
 
-def specified(elements, start=0):
-    """The specification in Python integers. An element is its list of 32-bit words."""
-
-    def scramble(x):
-        x = (x ^ x >> 16) * 0x7FEB352D % M
-        x = (x ^ x >> 15) * 0x846CA68B % M
-        return x ^ x >> 16
-
-    lows = highs = 0
-    for i, (first, *rest) in enumerate(elements, start):
-        key = (i * 0x9E3779B1 + 0x7F4A7C15) % M
-        wide_key, carry = (key + i // M * 0x85EBCA77) % M, 0
-        for word in reversed(rest):
-            carry = scramble(((word ^ wide_key) + carry) % M)
-        low = scramble((first + carry) % M ^ key)
-        high = ((low ^ wide_key) + carry) * 0xC2B2AE3D % M
-        lows, highs = lows + low, highs + (high ^ high >> 15)
-    return highs % M * M + lows % M
+def scramble(x):
+    x = (x ^ x >> 16) * 0x7FEB352D % M
+    x = (x ^ x >> 15) * 0x846CA68B % M
+    return x ^ x >> 16
 
 
-def words(form, *numbers):
-    data = struct.pack("<" + form, *numbers)
-    return list(struct.unpack(f"<{len(data) // 4}I", data))
+def specified(data, parts, first_word=0):
+    """The specification in Python integers."""
+    total = parts * 0x9E3779B97F4A7C15
+    for j, (word,) in enumerate(struct.iter_unpack("<I", data + bytes(-len(data) % 4)), first_word):
+        low = scramble((j // 16 + 0x7F4A7C15) % M)
+        high = low * 0xC2B2AE3D % M
+        chunk_key = (high ^ high >> 15) * M + (low | 1)
+        total += word * (scramble(j % 16 + 0x2545F491) | 0x80000001) * chunk_key
+    return total % M**2
 
 
 VECTORS = [
-    (np.float32([]), [], 0),
-    (np.float32([1, 2, 3]), [words("f", x) for x in (1, 2, 3)], 0xFE83527F392667BA),
-    (np.float32([-0.0, np.nan]), [[0x80000000], [0xFFFFFFFF]], 0xFD1F204039019E51),
-    (np.array([[True], [False]]), [[1], [0]], 0x48023C95E3ED70CC),
-    (np.int8([-1, 5]), [[0xFF], [5]], 0x8408A4DEB1A72E77),
-    (np.array([-2, 7], ml_dtypes.int4), [[0xE], [7]], 0x3681959A4CBCEF0F),
-    (np.array([1, -np.inf], ml_dtypes.bfloat16), [[0x3F80], [0xFF80]], 0x392667062CF3FF54),
-    (np.float64([0.1, -2]), [words("d", 0.1), words("d", -2)], 0xC44DEBDD1AB1E3A2),
-    (np.complex64([1 + 2j]), [words("ff", 1, 2)], 0x51F0DA5425E114B9),
-    (np.complex128([0.1 - 3j]), [words("dd", 0.1, -3)], 0x0D770094E31C5C5C),
+    (np.float32([]), b"", 0),
+    (np.float32([1, 2, 3]), struct.pack("<3f", 1, 2, 3), 0x0305C144C39F743F),
+    (np.float32([-0.0, np.nan]), struct.pack("<2I", 0x80000000, 0xFFFFFFFF), 0x273D1ABCD08065BF),
+    (np.array([[True], [False]]), b"\1\0", 0x783C7155B548BE0D),
+    (np.int8([-1, 5]), b"\xff\5", 0xD194C5D87E848447),
+    (np.array([-2, 7], ml_dtypes.int4), b"\x0e\7", 0x201D08D7E6D2FF94),
+    (
+        np.array([1, -np.inf], ml_dtypes.bfloat16),
+        struct.pack("<2H", 0x3F80, 0xFF80),
+        0x7A811BC4A4AAC6AA,
+    ),
+    (np.float64([0.1, -2]), struct.pack("<2d", 0.1, -2), 0x722A2C6701CA22AB),
+    (np.complex64([1 + 2j]), struct.pack("<2f", 1, 2), 0xA445AFA38D14F82A),
+    (np.complex128([0.1 - 3j]), struct.pack("<2d", 0.1, -3), 0x987AD078DD2222AB),
+    (np.arange(99, dtype=np.uint16), struct.pack("<99H", *range(99)), 0xC46EB8FB69CD9F49),
 ]
 
 
-@pytest.mark.parametrize(("array", "elements", "frozen"), VECTORS)
-def test_frozen_vectors(array, elements, frozen):
-    assert hlosum.checksum(array) == specified(elements) == frozen
+@pytest.mark.parametrize(("array", "data", "frozen"), VECTORS)
+def test_frozen_vectors(array, data, frozen):
+    parts = array.size * (1 + (array.dtype.kind == "c"))
+    assert hlosum.checksum(array) == specified(data, parts) == frozen
+
+
+@pytest.mark.parametrize(
+    ("array", "frozen"),
+    [
+        (np.float32([1, 2, 3]), 0xFE83527F392667BA),
+        (np.float32([-0.0, np.nan]), 0xFD1F204039019E51),
+        (np.array([-2, 7], ml_dtypes.int4), 0x3681959A4CBCEF0F),
+        (np.array([1, -np.inf], ml_dtypes.bfloat16), 0x392667062CF3FF54),
+        (np.complex128([0.1 - 3j]), 0x0D770094E31C5C5C),
+    ],
+)
+def test_frozen_vectors_of_version_1(array, frozen):
+    assert log.field(reference.measure(array, 0, log.VERSION_1), log.CHECKSUM) == frozen
 
 
 def test_positions_past_two_to_the_32():
     row = reference.measure(np.uint32([9, 8, 7]), M - 1)
-    assert log.field(row, log.CHECKSUM) == specified([[9], [8], [7]], M - 1)
+    assert log.field(row, log.CHECKSUM) == specified(struct.pack("<3I", 9, 8, 7), 3, M - 1)
+
+
+@pytest.mark.parametrize("dtype", values.KNOWN, ids=lambda d: d.name)
+def test_pieces_add_up_wherever_they_are_cut(dtype):
+    x = values.any_bits(dtype, 150)
+    rows = [reference.measure(x[i:j], i) for i, j in ((0, 3), (3, 70), (70, 150))]
+    assert sum(int(log.field(row, log.CHECKSUM)) for row in rows) % M**2 == hlosum.checksum(x)
+
+
+def test_structured_variants_of_one_array_are_told_apart():
+    x = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+    signs = np.where(np.bitwise_count(np.arange(4096) & np.arange(1, 4096, 7)[:, None]) % 2, -1, 1)
+    variants = [-x, 2 * x, x.T, x[::-1], *(np.roll(x, n) for n in range(300))]
+    variants += list(x.reshape(-1) * signs.astype(np.float32))
+    assert len(set(map(hlosum.checksum, variants))) == len(variants)
 
 
 def test_memory_order_and_byte_order_do_not_count():
@@ -91,11 +118,10 @@ def test_what_is_not_numbers_is_refused():
 
 
 def checksums(codes, dtype):
-    """Of each row."""
-    index = np.arange(codes.shape[1], dtype=np.uint32)
-    terms = mixer.terms(reference.NUMPY, dtype, [codes], mixer.key_of(index))
-    low, high = (lanes.sum(1, dtype=np.uint32).astype(np.uint64) for lanes in terms[:2])
-    return high << 32 | low
+    """Of each row, but for what its length adds."""
+    words = codes.astype(f"<u{dtype.bits // 8}").view("<u4").astype(np.uint64)
+    chunk, place = np.divmod(np.arange(words.shape[1], dtype=np.uint32), mixer.CHUNK)
+    return words @ (reference.WORD_KEYS[place] * mixer.chunk_key(reference.NUMPY, chunk))
 
 
 @pytest.mark.parametrize("trials", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
@@ -104,19 +130,21 @@ def test_no_change_goes_unnoticed(name, trials):
     dtype, random, batch = dtypes.BY_NAME[name], np.random.default_rng(0), 2000
     lane, each = f"u{dtype.lane_bits // 8}", np.arange(batch)
     for _ in range(trials // batch):
-        x = random.normal(size=(batch, 16))
+        x = random.normal(size=(batch, 64))
         x[::2] = x[::2].round()  # repeated values and zeros, which cancel in weak checksums
         codes = x.astype(dtype.numpy).view(f"u{dtype.bits // 8}").astype(lane)
-        i = random.integers(0, 16, batch)
-        j = (i + random.integers(1, 16, batch)) % 16
+        i = random.integers(0, 64, batch)
+        j = (i + random.integers(1, 64, batch)) % 64
         flipped, swapped, signs = codes.copy(), codes.copy(), codes.copy()
         flipped[each, i] ^= 1 << random.integers(0, dtype.bits, batch, lane)
         swapped[each, i], swapped[each, j] = codes[each, j], codes[each, i]
         signs[each, i] ^= dtype.sign
         signs[each, j] ^= dtype.sign
-        transposed = codes.reshape(-1, 4, 4).transpose(0, 2, 1).reshape(-1, 16)
+        transposed = codes.reshape(-1, 8, 8).transpose(0, 2, 1).reshape(-1, 64)
         with np.errstate(all="ignore"):
             before = checksums(codes, dtype)
             for changed in (flipped, swapped, signs, codes ^ dtype.sign, transposed):
                 assert ((checksums(changed, dtype) != before) == (changed != codes).any(1)).all()
-    assert before[0] == hlosum.checksum(x[0].astype(dtype.numpy))
+    assert (int(before[0]) + 64 * mixer.PART_KEY) % M**2 == hlosum.checksum(
+        x[0].astype(dtype.numpy)
+    )
