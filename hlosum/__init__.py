@@ -17,6 +17,8 @@ __lazy_modules__ = [
     "hlosum.running.subjects",
     "hlosum.traces.record",
     "hlosum.traces.trace",
+    "hlosum.verdicts.audit",
+    "hlosum.verdicts.bisection",
     "hlosum.verdicts.bundles",
     "hlosum.verdicts.comparison",
     "hlosum.verdicts.determinism",
@@ -36,6 +38,8 @@ from hlosum.running.modules import decode, instrument, run
 from hlosum.running.subjects import Side
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace, load
+from hlosum.verdicts.audit import audit
+from hlosum.verdicts.bisection import bisect
 from hlosum.verdicts.bundles import capture, replay
 from hlosum.verdicts.comparison import compare
 from hlosum.verdicts.determinism import check_determinism
@@ -54,6 +58,8 @@ __all__ = [
     "Report",
     "Side",
     "Trace",
+    "audit",
+    "bisect",
     "capture",
     "check_determinism",
     "check_replicas",

@@ -38,9 +38,8 @@ class Marks:
         grade = _grade(answer, truth)
         self.counts.update(["questions", grade])
         if grade not in ("right", "right line", "among the named"):
-            self.mistakes.append(
-                f"{grade}: {self.case}, {question}, {truth}: {answer['summary']} {answer['notes'][:1]}"
-            )
+            said = answer["summary"], *answer["notes"][:1]
+            self.mistakes.append(f"{grade}: {self.case}, {question}, {truth}: {said}")
             print(self.mistakes[-1], flush=True)
         if cause := next(iter(answer["causes"]), None):
             found = None if cause["bit"] is None else (cause["element"], cause["bit"])

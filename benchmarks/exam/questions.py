@@ -146,7 +146,8 @@ class Paper:
         results, clean = hlosum.trace(good.function, level=level)(*good.args)
         records = [
             r for r in clean.records
-            if "float" in r.dtype and r.op != "argument" and r.file and np.prod(r.shape) and "while" not in r.op
+            if "float" in r.dtype and r.op != "argument" and r.file and np.prod(r.shape)
+            and "while" not in r.op
         ]  # fmt: skip
         for _ in range(3):
             record = records[random.integers(len(records))]

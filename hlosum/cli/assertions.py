@@ -50,6 +50,11 @@ class Assertions:
         __tracebackhide__ = True
         return _passed(hlosum.find_nan(function, *args, **keywords))
 
+    def accurate(self, function: Any, /, *args: Any, **keywords: Any) -> Report:
+        """The results are right against float64. The keywords are those of `hlosum.audit`."""
+        __tracebackhide__ = True
+        return _passed(hlosum.audit(function, *args, **keywords))
+
     def matches_golden(
         self,
         function: Any,

@@ -7,7 +7,7 @@ import typer
 import hlosum
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
-from hlosum.cli.verdicts import Html, Reproducer, _answer, _run_keywords
+from hlosum.cli.verdicts import Html, Reproducer, answer, run_keywords
 
 app = typer.Typer()
 
@@ -31,8 +31,8 @@ def audit(
 ) -> None:
     """Check a module's results against float64, and name the line that is to blame."""
     given.distinct(reads=[module, inputs], writes=[html])
-    run = _run_keywords(inputs, seed, platform, xla)
-    _answer(hlosum.audit(given.read_module(module), rtol=rtol, **run), json, html, reproducer)
+    run = run_keywords(inputs, seed, platform, xla)
+    answer(hlosum.audit(given.read_module(module), rtol=rtol, **run), json, html, reproducer)
 
 
 @app.command()
@@ -49,5 +49,5 @@ def bisect(
 ) -> None:
     """Name the XLA pass or option that makes a module's results wrong."""
     given.distinct(reads=[module, inputs], writes=[html])
-    run = _run_keywords(inputs, seed, platform, xla)
-    _answer(hlosum.bisect(given.read_module(module), rtol=rtol, **run), json, html, reproducer)
+    run = run_keywords(inputs, seed, platform, xla)
+    answer(hlosum.bisect(given.read_module(module), rtol=rtol, **run), json, html, reproducer)

@@ -42,7 +42,7 @@ def diff(
 ) -> None:
     """Name the op at which two traces first part ways."""
     given.distinct(reads=[a, b], writes=[html])
-    _answer(hlosum.diff(a, b, rtol=rtol, atol=atol), json, html)
+    answer(hlosum.diff(a, b, rtol=rtol, atol=atol), json, html)
 
 
 @app.command()
@@ -63,9 +63,9 @@ def nan(
     if _is_saved(source, inputs, seed, platform, xla, reproducer):
         report = nan_origin(source)
     else:
-        run = _run_keywords(inputs, seed, platform, xla)
+        run = run_keywords(inputs, seed, platform, xla)
         report = hlosum.find_nan(given.read_module(source), level=level, **run)
-    _answer(report, json, html, reproducer)
+    answer(report, json, html, reproducer)
 
 
 @app.command()
@@ -90,9 +90,9 @@ def check(
     else:
         report = hlosum.check_determinism(
             given.read_module(source), runs=runs, level=level, reread=reread,
-            **_run_keywords(inputs, seed, platform, xla),
+            **run_keywords(inputs, seed, platform, xla),
         )  # fmt: skip
-    _answer(report, json, html, reproducer)
+    answer(report, json, html, reproducer)
 
 
 @app.command()
@@ -112,7 +112,7 @@ def capture(
     given.distinct(reads=[module, inputs], writes=[output])
     hlosum.capture(
         given.read_module(module), to=output, level=level, strict=strict, include=include,
-        exclude=exclude, **_run_keywords(inputs, seed, platform, xla),
+        exclude=exclude, **run_keywords(inputs, seed, platform, xla),
     )  # fmt: skip
 
 
@@ -132,7 +132,7 @@ def replay(
     report = hlosum.replay(
         bundle, platform=platform, compiler_options=options, rtol=rtol, atol=atol
     )
-    _answer(report, json, html)
+    answer(report, json, html)
 
 
 def _is_saved(source: str, *for_running: Any) -> bool:
@@ -142,7 +142,7 @@ def _is_saved(source: str, *for_running: Any) -> bool:
     return is_trace(source)
 
 
-def _run_keywords(
+def run_keywords(
     inputs: str | None, seed: int | None, platform: str | None, xla: list[str] | None
 ) -> dict[str, Any]:
     return {
@@ -153,7 +153,7 @@ def _run_keywords(
     }
 
 
-def _answer(report: "Report", json: bool, html: str | None, reproducer: str | None = None) -> None:
+def answer(report: "Report", json: bool, html: str | None, reproducer: str | None = None) -> None:
     if html != "-":
         print(report.to_json() if json else report)
     if html:

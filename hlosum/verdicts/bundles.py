@@ -38,6 +38,7 @@ from hlosum.running.plain import with_plain
 from hlosum.running.subjects import Arrays, Call, Subject
 from hlosum.traces.trace import Trace, load
 from hlosum.verdicts import driver, reproducers
+from hlosum.verdicts.audit import Audit
 from hlosum.verdicts.comparison import Apart
 from hlosum.verdicts.determinism import Varying
 from hlosum.verdicts.nan import NonFinite
@@ -236,7 +237,8 @@ def _reproduce(
     with _explained(folder, "reproducer"):
         manifest = _manifest((folder / reproducers.MANIFEST).read_bytes(), reproducers.VERSION)
         symptom = manifest["symptom"]
-        count = {"difference": 2, "non-finite": 1, "varies": 1}[symptom]
+        count = {"difference": 2, "non-finite": 1, "varies": 1, "inaccurate": 1}[symptom]
+        rtol = float(manifest.get("rtol") or 0)
         sides = [
             (_harmless(side["compiler_options"]) | extra, platform or str(side["platform"]))
             for side in (manifest["sides"][i] for i in range(count))
@@ -247,6 +249,10 @@ def _reproduce(
         _subject(module, folder / f"{name}.inputs.npz", *side)
         for name, module, side in zip("ab", modules, sides, strict=False)
     ]
+    if symptom == "inaccurate":
+        return driver.ask(
+            Audit(subjects[0], tolerance.rtol or rtol or None, lambda _: None), Options()
+        )
     if symptom == "difference":
         report = driver.ask(Apart(*subjects, tolerance=tolerance), Options())
     elif symptom == "varies":

@@ -5,7 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +31,13 @@ from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace
 
-MANIFEST, VERSION = "reproducer.json", 1
+MANIFEST, VERSION = "reproducer.json", 2
 RUNS = 20
 """How often a module that is said to vary is run."""
 ELEMENTS = 10_000
 """Differing elements that are listed. The results' files have them all."""
+
+Shows = Callable[[Sequence[Subject]], tuple[Arrays, Mask] | None]
 
 _SCRIPT = '''"""Runs the modules beside this file again, and exits with 1 if the symptom shows."""
 
@@ -121,7 +124,16 @@ def shown(symptom: str, subjects: Sequence[Subject]) -> tuple[Arrays, Mask] | No
     return None
 
 
-def write(symptom: str, subjects: Sequence[Subject], report: Report, directory: Path) -> None:
+def write(
+    symptom: str,
+    subjects: Sequence[Subject],
+    report: Report,
+    directory: Path,
+    *,
+    shows: Shows | None = None,
+    stated: Mapping[str, Any] | None = None,
+) -> None:
+    """`shows` tests for a symptom that `shown` does not know, and `stated` joins the manifest."""
     cause = report.causes[0]
     records = cause.shows_at or (cause.record, cause.other or cause.record)
     traces = [trace for trace in (report.a, report.b) if trace]
@@ -135,8 +147,8 @@ def write(symptom: str, subjects: Sequence[Subject], report: Report, directory: 
     # A kernel is cut from its last op backwards, and the NaN may be born further up.
     born_inside = symptom == "non-finite" and len(cause.record.fused) > 1
     for cases in _attempts(culprits, finite_inputs=born_inside):
-        if found := shown(symptom, [case.subject() for case in cases]):
-            _save(directory, files | _files(symptom, cases, *found))
+        if found := (shows or partial(shown, symptom))([case.subject() for case in cases]):
+            _save(directory, files | _files({"symptom": symptom, **(stated or {})}, cases, *found))
             return
     _save(directory, files)
     raise InputError(
@@ -163,10 +175,10 @@ def _attempts(culprits: Sequence[_Culprit], *, finite_inputs: bool) -> Iterator[
 
 
 def _files(
-    symptom: str, cases: Sequence[_Case], results: Arrays, mask: Mask
+    stated: dict[str, Any], cases: Sequence[_Case], results: Arrays, mask: Mask
 ) -> dict[str, bytes | Arrays]:
     sides = [{"compiler_options": c.compiler_options, "platform": c.platform} for c in cases]
-    manifest = {"version": VERSION, "symptom": symptom, "sides": sides}
+    manifest = {"version": VERSION, **stated, "sides": sides}
     table = io.StringIO()
     rows = islice(arrays.differences(results[0], results[-1], mask), ELEMENTS)
     writer, width = csv.writer(table), 4 if len(results) > 1 else 2

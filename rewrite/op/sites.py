@@ -15,7 +15,7 @@ from hlosum.dialects.mlir import builder, meshes
 from hlosum.dialects.mlir import module as mlir
 from hlosum.dialects.origins import Place, place_of
 from hlosum.errors import InputError
-from hlosum.formats import dtypes, reference
+from hlosum.formats import dtypes, splats
 from hlosum.formats.log import RowFormat
 from hlosum.formats.options import Options
 from hlosum.formats.sites import ARGUMENT, AXES, NONE, Kind, Origin, Site, Skip, Traits
@@ -339,4 +339,4 @@ def _keeps_order(op: ir.Operation) -> bool:
 @lru_cache(maxsize=4096)
 def _splat_row(element: bytes, dtype: str, size: int, rows: RowFormat) -> bytes:
     scalar = np.frombuffer(element, dtypes.BY_NAME[dtype].numpy)
-    return reference.measure(np.broadcast_to(scalar.reshape(()), size), 0, rows).tobytes()
+    return splats.measure(scalar.reshape(()), size, rows).tobytes()

@@ -268,6 +268,10 @@ class Diff:
         tally, cause = self._tally, report.causes[0] if report.causes else None
         if cause and cause.kind == "argument" and (self._several or cause.record.step):
             yield Remark.FROM_OUTSIDE()
+        if resumed := self._pairing.resumed:
+            yield Remark.RESUMED(
+                side="ab"[resumed.side], step=resumed.step, function=resumed.function
+            )
         if self._several and compared:
             yield Remark.COMPARED(calls=executions.described(compared))
         for side, excused in zip("ab", self._pairing.excused, strict=True):
