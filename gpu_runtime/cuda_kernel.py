@@ -42,8 +42,8 @@ def checksums(variants: Sequence[Variant], rows: RowFormat, buffers: int) -> ir.
         first = code.where(index == 0, 0, ends.load(I64, index - 1))
         share = (block - first) * threads + thread, (ends.load(I64, index) - first) * threads
         data = code.arguments[1]
-        for i in range(2, buffers + 1):
-            data = code.where(entry.load(I64, plan.OPERAND) == i, code.arguments[i], data)
+        for k in range(2, buffers + 1):
+            data = code.where(entry.load(I64, plan.OPERAND) == k, code.arguments[k], data)
         by_warp = _shared_rows(code, rows)
         _warp_totals(
             variants, rows, entry, data, share, by_warp.at(thread // WARP * rows.words, I32)

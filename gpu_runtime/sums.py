@@ -238,8 +238,8 @@ class Quick:
     def finish(self, blocks: Value) -> tuple[Value, Totals]:
         """Whether the numbers were ordinary, and if so their totals."""
         code, dtype = self._code, self._dtype
-        found = [each.total() for each in self._extremes]
-        found = code.vector((found * 2)[:4]) >> self._shift
+        extremes = [each.total() for each in self._extremes]
+        found = code.vector((extremes * 2)[:4]) >> self._shift
         found = found.to(ir.IntType(dtype.lane_bits))
         classes = mixer.classify(code, dtype.part, [found])
         odd = mixer.left_out(dtype, found, classes.special)
@@ -318,6 +318,7 @@ class Careful:
         if classes.special is not None:
             special = code.interleaved([classes.special] * dtype.parts)
             left_out = mixer.left_out(dtype, codes, special)
+            assert left_out is not None
             position = code.iota(CHUNK, I32) + chunk.to(I32) * CHUNK
             self._aside.add(code.where(left_out, mixer.aside(code, dtype, codes, position), 0))
             finite, kept = live & ~special, live & ~left_out

@@ -61,6 +61,6 @@ def _keys(chunks: int) -> int:
 
 @lru_cache(maxsize=256)
 def _sketch_of_ones(chunks: int) -> NDArray[np.float64]:
-    weights = sum(np.sum(mixer.weights(NUMPY, run), 1, np.float64) for run in _runs(chunks))
+    weights = np.sum([np.sum(mixer.weights(NUMPY, x), 1, np.float64) for x in _runs(chunks)], 0)
     signs = [[mixer.ROTATION[(place ^ k) % 4][k] for k in range(4)] for place in range(CHUNK)]
     return np.array(signs, np.float64) @ weights
