@@ -33,6 +33,8 @@ from hlosum.formats import dtypes
 from hlosum.formats.options import LEVELS, Options
 from hlosum.running.modules import Runner
 
+_PLAIN_DIES = "XLA cannot run it plain here: the process died"
+
 
 def value_of(constant: ir.Operation) -> Any:
     """A constant's elements. MLIR hands over only NumPy's own real types, so XLA reads the rest."""
@@ -108,6 +110,7 @@ def outcome(path: Path, levels: Sequence[str], portable: bool) -> str:
         plain = runner.plain()
     except (hlosum.HlosumError, jax.errors.JaxRuntimeError) as error:
         return f"XLA cannot run it plain here: {one_line(error, 120)}"
+    result = "passed"
     for level in levels:
         try:
             result = _observed(runner, plain, checks, level, portable)
@@ -148,7 +151,8 @@ def outcomes(paths: Sequence[Path], levels: Sequence[str], portable: bool) -> It
                 try:
                     result = worker.submit(outcome, path, levels, portable).result()
                 except BrokenProcessPool:
-                    result = "FAILED: the process died"
+                    alone = next(outcomes([path], (), portable)) if levels else _PLAIN_DIES
+                    result = "FAILED: the process died" if alone == "passed" else alone
                 yield result
                 if not result.startswith("passed"):
                     break

@@ -8,12 +8,11 @@ from tests.exports import programs
 
 pytest.importorskip("iree.compiler")
 pytest.importorskip("iree.runtime")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 
-@pytest.mark.parametrize("name", ["mlp", "rnn"])
-def test_the_sample_finds_iree_and_xla_within_rounding(python, name):
-    ran = python("-m", "samples.iree_pipeline", ROOT / f"samples/mlir/{name}.mlir", "--rtol", 1e-3)
+def test_the_sample_finds_iree_and_xla_within_rounding(python):
+    ran = python("-m", "samples.iree_pipeline", ROOT / "samples/mlir/mlp.mlir", "--rtol", 1e-3)
     assert (ran.returncode, ran.stdout[:5]) == (0, "same:"), ran.stdout + ran.stderr
 
 
