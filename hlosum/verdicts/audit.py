@@ -22,10 +22,10 @@ from hlosum.verdicts import driver
 from hlosum.verdicts.auditing import isolation, reproducer, rounding, silent, statements
 from hlosum.verdicts.auditing.observations import Finding, records_at
 from hlosum.verdicts.auditing.reference import Reference
-from hlosum.verdicts.auditing.statements import Detail, Right, Unknown, Why, Wrong
+from hlosum.verdicts.auditing.statements import Detail, Right, Unknown, Wrong
 from hlosum.verdicts.driver import Question, Runs
 
-_LISTED = 3
+_LISTED, _SPARED = 3, 4
 
 
 def audit(
@@ -75,9 +75,13 @@ class Audit(Question):
     def answer(self, *, inaccurate: bool) -> Report:
         reference = self.reference
         findings = silent.findings(reference)
+        if inaccurate and (found := rounding.finding(reference) or isolation.finding(reference)):
+            findings.append(found)
+        if findings:
+            return reported(reference, findings)
         if inaccurate:
-            findings.append(rounding.Search(reference).finding() or isolation.finding(reference))
-        return reported(reference, findings) if findings else cleared(reference)
+            return cleared(reference, [Unknown.UNLOCATED(**facts(reference, reference.failing[0]))])
+        return cleared(reference).remarking(_spared(reference))
 
 
 def subject_of(
@@ -118,9 +122,8 @@ def reported(reference: Reference, findings: Sequence[Finding]) -> Report:
         if record
     ]  # fmt: skip
     first = findings[0]
-    statement = Wrong.UNLOCATED if first.why.kind is Why.UNLOCATED else Wrong[first.kind.upper()]
     where = wording.place(reference.listing.sites[first.point.site].origin)
-    symptom = statement(where=where, **facts(reference, first.result))
+    symptom = Wrong[first.kind.upper()](where=where, **facts(reference, first.result))
     remarks = tuple(_remarks(reference, errors=bool(reference.failing)))
     return Report(Asks.HEALTH, symptom, causes=causes, remarks=remarks, a=trace)
 
@@ -138,18 +141,20 @@ def _doubts(reference: Reference) -> Iterator[Note]:
         yield Unknown.ENDLESS()
     for i in [i for i, exact in enumerate(reference.exact) if exact.has_nans][:1]:
         yield Unknown.NAN(result=reference.name(i))
-    for results in reference.jitters(wide) if (wide := _in_float64(reference)) else ():
-        errors = reference.errors_of(results)
-        moved = [i for i in range(len(results)) if reference.excess(results, [i]) > 1]
-        if moved := [i for i in moved if errors[i].rms < 1 or len(results) == 1]:
-            error = statements.number(errors[moved[0]].size)
-            yield Unknown.SENSITIVE(result=reference.name(moved[0]), error=error)
-            return
+    for i, size in list(reference.shaky.items())[:1]:
+        yield Unknown.SENSITIVE(result=reference.name(i), error=statements.number(size))
 
 
-def _in_float64(reference: Reference) -> list[Any]:
+def _spared(reference: Reference) -> Iterator[Note]:
+    """XLA may keep more digits than a narrow type has, and need not do so on another device."""
     every = reference.switches.rounding
-    return [switch for switch in every if reference.listing.dtype(switch.sites[0]).bits == 64]
+    if reference.failing or all(reference.listing.dtype(s.sites[0]).bits > 16 for s in every):
+        return
+    results = reference.run(rounding=every)
+    excess, worst = max((reference.excess(results, [i]), i) for i in range(len(results)))
+    if excess > _SPARED and reference.exact[worst].error(results[worst]).rms < 1e3:
+        error = statements.number(reference.exact[worst].error(results[worst]).size)
+        yield Detail.SPARED(result=reference.name(worst), error=error)
 
 
 def _remarks(reference: Reference, *, errors: bool = True) -> Iterator[Note]:
@@ -163,13 +168,15 @@ def _remarks(reference: Reference, *, errors: bool = True) -> Iterator[Note]:
     ]
     if given:
         yield Detail.GIVEN(ops=wording.listed(given))
-    if _in_float64(reference):
+    if reference.in_float64:
         yield Detail.FLOAT64()
 
 
 def _errors(reference: Reference) -> Iterator[Note]:
     errors, failing = reference.errors, reference.failing
-    rest = sorted(range(len(errors)), key=lambda i: (i in reference.excused, -errors[i].size))
+    failing = [i for i in failing if i not in reference.zeros]
+    sized = [i for i in range(len(errors)) if i not in reference.zeros]
+    rest = sorted(sized, key=lambda i: -errors[i].size)
     yield Detail.ERRORS(results=wording.count(len(errors), "result"))
     for i in list(dict.fromkeys([*failing, *rest]))[:_LISTED]:
         error = errors[i]
@@ -180,3 +187,5 @@ def _errors(reference: Reference) -> Iterator[Note]:
             allowed=statements.number(reference.allowed[i]),
             why=", since any rounding moves it that far" * (i in reference.excused),
         )
+    if reference.zeros:
+        yield Detail.ZEROS(results=wording.listed(map(reference.name, reference.zeros), _LISTED))

@@ -9,7 +9,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlosum.dialects.mlir import builder
-from hlosum.dialects.mlir import module as mlir
 from hlosum.dialects.mlir.builder import Tensor
 from hlosum.rewrite.reference import intent, roles
 from hlosum.rewrite.reference.listing import Listing
@@ -34,7 +33,8 @@ def checked_sites(listing: Listing) -> list[int]:
 class Bounds:
     """An op's start indices in int64, beside the last start that each may have."""
 
-    def __init__(self, op: ir.Operation) -> None:
+    def __init__(self, listing: Listing, site: int) -> None:
+        op = listing.ops[site]
         given = [Tensor(op.operands[number]) for number in roles.indices_of(op)]
         self.clamped = op.name != "stablehlo.scatter"
         """False where what lies outside is dropped."""
@@ -46,7 +46,7 @@ class Bounds:
         elif op.name == "stablehlo.scatter":
             numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
             axes, window = numbers.scattered_dims_to_operand_dims, _scatter_window(op, numbers)
-            clamp = mlir.producer(given[0].value)
+            clamp = listing.ops.get(listing.sites[site].operands[roles.indices_of(op)[0]])
             if clamp is not None and clamp.name == "stablehlo.clamp" and _together(clamp, op):
                 given, self.clamped = [Tensor(clamp.operands[1])], True
             self.starts, self.axis = given[0].convert("i64"), numbers.index_vector_dim

@@ -63,7 +63,7 @@ class _Measuring(Widening):
 
     def visit(self, op: ir.Operation, site: int) -> None:
         if site in self._indexing:
-            _label(site, _of_indices(bounds.Bounds(op)))
+            _label(site, _of_indices(bounds.Bounds(self.listing, site)))
         elif site in self._sites and self.listing.sites[site].size:
             dtype, exact = self.listing.dtype(site), self._exact(op)
             with ir.InsertionPoint.after(op):

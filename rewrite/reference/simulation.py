@@ -31,6 +31,8 @@ from hlosum.rewrite.reference.widening import Widening, drop
 _ONE, _GAIN, _SCALE, _FUEL, _SHARED = range(5)
 _UNKNOWN_TRIPS, _LITTLE_WORK = 1000, 5e6
 """Below so many elements, optimising takes longer than all the experiments."""
+_FLOAT64_NOISE = 30
+"""Bits for the noise of a float64 op, which must stand out from the reference's own."""
 _LEFT_BARE = roles.named("dynamic_update_slice scatter convert optimization_barrier custom_call")
 """Guarding the first two would copy a whole array on each trip of a loop that fills it."""
 
@@ -198,7 +200,7 @@ class _Simulation(Widening):
     def visit(self, op: ir.Operation, site: int) -> None:
         listing = self.listing
         role, dtype = listing.roles[site], listing.dtype(site)
-        limits = bounds.Bounds(op) if site in self._checks else None
+        limits = bounds.Bounds(listing, site) if site in self._checks else None
         asked = [mlir.attribute(op, name) for name in ("mantissa_bits", "exponent_bits")]
         super().visit(op, site)
         if site in self._fills:
@@ -207,7 +209,8 @@ class _Simulation(Widening):
             op.operands[0] = self._controls.choose(check, shown, shown.like(True)).value
         if role in (Role.BITS, Role.GIVEN):
             return
-        self._noisy_operands(op, site)
+        if self._sums_gradient(site) or self._may_tie(site):
+            op.operands[0] = self._noisy(Tensor(op.operands[0]), self._term_digits(site)).value
         results = [each for each in op.results if each in listing.site_of]
         if limits is not None:
             results[0] = self._disturb(op, limits, self._checks[site])
@@ -234,7 +237,9 @@ class _Simulation(Widening):
         else:
             scaled = x * self._controls.value(number)
         x = self._controls.choose(number, narrow, scaled)
-        return self._noisy(x, self._digits[site]) if op.name in roles.PRODUCTS else x
+        if op.name in roles.PRODUCTS:
+            return self._noisy(x, self._digits[site])
+        return self._noisy(x, self._term_digits(site)) if self._sums_gradient(site) else x
 
     def _wrapping(self, op: ir.Operation, site: int, x: Tensor) -> Tensor:
         source = Tensor(op.operands[0]) if op.name == "stablehlo.convert" else x
@@ -242,27 +247,32 @@ class _Simulation(Widening):
         return self._controls.choose(self._number[site], narrow, x)
 
     def _noisy(self, x: Tensor, bits: int) -> Tensor:
-        if x.element != "f64" or bits > 23:
+        if x.element != "f64":
             return x
-        scale = x.like(self._controls.value(_SCALE))
+        scale, bits = x.like(self._controls.value(_SCALE)), min(bits, _FLOAT64_NOISE)
         error = numbers.with_digits(x * scale, bits).apply("divide", scale) - x
         noisy = x + error * self._controls.value(_GAIN)
         return builder.where(x.apply("is_finite", element="i1"), noisy, x)
 
-    def _noisy_operands(self, op: ir.Operation, site: int) -> None:
-        """A gradient's terms may sum to zero, and a float32 may lie on either side of a tie."""
+    def _sums_gradient(self, site: int) -> bool:
+        """Its terms may sum to zero."""
+        is_sum = self.listing.ops[site].name == "stablehlo.reduce" and site in self._digits
+        return is_sum and self.listing.is_backward(site)
+
+    def _term_digits(self, site: int) -> int:
+        """A narrow sum is taken in float32, of terms that are no more accurate for that."""
         listing = self.listing
-        if not (operands := listing.sites[site].operands):
-            return
-        dtype = listing.dtype(operands[0])
-        sums = op.name == "stablehlo.reduce" and site in self._digits and listing.is_backward(site)
-        ties = dtype.name == "float32" and op.name != "stablehlo.compare" and is_step(listing, site)
-        if sums or ties:
-            narrowest = dtype.mantissa or 0
-            before = listing.sites[operands[0]]
-            if before.origin.op == "stablehlo.convert":  # a narrow sum is taken in float32
-                narrowest = min(narrowest, listing.dtype(before.operands[0]).mantissa or narrowest)
-            op.operands[0] = self._noisy(Tensor(op.operands[0]), narrowest).value
+        terms = [listing.sites[site].operands[0]]
+        if listing.sites[terms[0]].origin.op == "stablehlo.convert":
+            terms += listing.sites[terms[0]].operands
+        return min(listing.dtype(term).mantissa or _FLOAT64_NOISE for term in terms)
+
+    def _may_tie(self, site: int) -> bool:
+        """A float32 may lie on either side of a step. A narrower one has its products' noise."""
+        listing = self.listing
+        if listing.ops[site].name == "stablehlo.compare" or not is_step(listing, site):
+            return False
+        return listing.sites[listing.sites[site].operands[0]].dtype == "float32"
 
     def _disturb(self, op: ir.Operation, limits: bounds.Bounds, number: int) -> ir.Value:
         """Change what an access out of bounds gives, so that a result shows if it mattered."""

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+from hlosum.analysis.notes import Note
 from hlosum.dialects import compat
 from hlosum.formats.dtypes import DType
 from hlosum.formats.options import Point
@@ -26,7 +27,8 @@ from hlosum.verdicts.auditing.statements import Why
 _LIBRARY_SUMS = roles.named("fft cholesky triangular_solve custom_call")
 
 
-def finding(reference: Reference) -> Finding:
+def finding(reference: Reference) -> Finding | None:
+    """None if isolating every op is no cure either."""
     listing, worst = reference.listing, reference.failing[0]
     options = xla_options.strict(reference.subject.compiler_options)
 
@@ -44,8 +46,8 @@ def finding(reference: Reference) -> Finding:
     every = lines.by_line(reference, computed, int)[::-1]
     before = reference.errors[worst].rms
     if not (every and cures(every)):
-        point = Point(reference.sites[worst])
-        return Finding("miscompile", point, Why.UNLOCATED(), worst, before, confirmed=False)
+        chaotic = is_sensitive(reference)
+        return at_result(reference, "rounding", Why.CHAOTIC()) if chaotic else None
     line, *others = search.fewest(every, cures)
     kinds: dict[object, list[int]] = {}
     for site in line:
@@ -70,6 +72,12 @@ def finding(reference: Reference) -> Finding:
     further = tuple(group[0] for group in others)
     remedy = lines.remedy(reference, [point.site, *further], how, errors, cured=True)
     return Finding(kind, point, why, worst, before, remedy, others=further)
+
+
+def at_result(reference: Reference, kind: str, why: Note) -> Finding:
+    worst = reference.failing[0]
+    error = reference.errors[worst].rms
+    return Finding(kind, Point(reference.sites[worst]), why, worst, error, confirmed=False)
 
 
 def is_sensitive(reference: Reference) -> bool:

@@ -26,12 +26,12 @@ from hlosum.running.subjects import Arrays, Subject
 
 _NOISES = [(gain, scale) for scale in (1.0, 1.37, 1.71) for gain in (8.0, -8.0)]
 """Each is a way for products and gradients to be 8 times less accurate than their dtypes are."""
-_NOTHING = 1e-5
+_NOTHING = 1e-7
 """An exact result this much smaller than its noise is zero, but for float64's own rounding."""
 _STALLED, _MOVING = 0.9, 0.5
 """The share of an update that is lost when a step stalls, and the most that a cure may lose."""
 _SPARE_TRIPS, _ANY_TRIPS = 256, 2**31
-_DRAWS = 6
+_DRAWS, _LEEWAY = 6, 16
 
 
 class Reference:
@@ -44,6 +44,9 @@ class Reference:
         self.module = subject.lowering.stablehlo()
         self.listing = listing = Listing(self.module)
         self.switches = simulation.Switches(listing)
+        self.in_float64 = [
+            s for s in self.switches.rounding if listing.dtype(s.sites[0]).bits == 64
+        ]
         self.sites = [site for site in listing.results if listing.sites[site].dtype]
         self._within_memory(8 * (self._largest() + sum(listing.sites[i].size for i in self.sites)))
         say("compiling the reference")
@@ -61,7 +64,12 @@ class Reference:
         """The results that are allowed more, because any rounding moves them that much."""
         self.updates: set[int] = set()
         """Those whose error is relative to their change from an argument."""
+        self.zeros: dict[int, float] = {}
+        """Those that are zero in exact arithmetic, with the noise that each may hold."""
+        self.shaky: dict[int, float] = {}
+        """Those of which the reference itself may be wrong, and by how much."""
         self._allow_for_noise()
+        self._weigh_float64()
         if rtol is None and not self.failing:
             self._judge_updates()
 
@@ -81,9 +89,11 @@ class Reference:
         return sorted((i for i in over if over[i] > 1), key=lambda i: -over[i])
 
     def _over(self, i: int, error: Error) -> float:
-        if i in self.excused and not self.exact[i].rms:
-            return error.absolute / self.allowed[i]
-        return error.size and (error.size / self.allowed[i] if self.allowed[i] else math.inf)
+        if i in self.zeros:
+            return error.absolute / self.zeros[i]
+        if not error.size or math.isinf(self.allowed[i]):
+            return 0
+        return error.size / self.allowed[i] if self.allowed[i] else math.inf
 
     def excess(self, results: Arrays, among: Iterable[int] | None = None) -> float:
         """How many times the worst of those results is beyond what is allowed."""
@@ -182,26 +192,30 @@ class Reference:
 
     def _allow_for_noise(self) -> None:
         """A key's bias has a gradient of zero, Adam divides noise by noise, and ReLUs flip."""
+        several = len(self.sites) > 1
+        jumpy = self._jumpy if self.rtol is None else set()
         for noise in _NOISES:
-            finite = [i for i in self.failing if math.isfinite(self.errors[i].absolute)]
-            hopeful = [i for i in finite if self._may_be_zero(i) or self._by_noise(i)]
-            if not hopeful:
+            if not any(i in jumpy or (several and self.errors[i].rms > 0.1) for i in self.failing):
                 return
-            noisy = self.run(noise=noise)
-            for i in hopeful:
-                error, exact = self.exact[i].error(noisy[i]), self.exact[i].rms
-                is_zero = self._may_be_zero(i) and exact < _NOTHING * error.absolute
-                size = error.size if exact else error.absolute
-                if (is_zero or self._by_noise(i)) and 0 < size < math.inf:
-                    least = self.allowed[i] if exact or i in self.excused else 0
-                    self.allowed[i] = max(least, size)
+            for i, error in enumerate(self.errors_of(self.run(noise=noise))):
+                if several and self.exact[i].rms < _NOTHING * error.absolute < math.inf:
+                    self.zeros[i] = max(self.zeros.get(i, 0), _LEEWAY * error.absolute)
+                elif i in jumpy and self.allowed[i] < error.size < math.inf:
+                    self.allowed[i] = error.size
                     self.excused.add(i)
 
-    def _may_be_zero(self, i: int) -> bool:
-        return self.errors[i].rms > 1 / _NOTHING / 100 and len(self.sites) > 1
-
-    def _by_noise(self, i: int) -> bool:
-        return self.rtol is None and i in self._jumpy
+    def _weigh_float64(self) -> None:
+        """Where the program is in float64 too, the reference may be no nearer the truth."""
+        if self.in_float64 and len(self.sites) > 1 and not self.zeros:
+            for i, error in enumerate(self.errors_of(self.run(noise=_NOISES[0]))):
+                if self.exact[i].rms < _NOTHING * error.absolute < math.inf:
+                    self.zeros[i] = _LEEWAY * error.absolute
+        for results in self.jitters(self.in_float64) if self.in_float64 else ():
+            for i, error in enumerate(self.errors_of(results)):
+                if i in self.shaky or self._over(i, error) > 1:
+                    self.shaky[i] = max(self.shaky.get(i, 0), error.size)
+        for i, size in self.shaky.items():
+            self.allowed[i] = _LEEWAY * size
 
     def _judge_updates(self) -> None:
         """Weights that did not move are within any tolerance of those that did."""

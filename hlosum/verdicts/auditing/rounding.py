@@ -37,7 +37,12 @@ def explains(simulated: float, real: float) -> bool:
     return simulated > 1 if math.isinf(real) else simulated * EXPLAINS >= real
 
 
-class Search:
+def finding(reference: Reference) -> Finding | None:
+    """None if rounding each op's result does not give the error, or the remedy is no cure."""
+    return _Search(reference).finding()
+
+
+class _Search:
     def __init__(self, reference: Reference) -> None:
         self._reference, self._listing = reference, reference.listing
         self._failing = reference.failing
@@ -59,7 +64,6 @@ class Search:
         return self._only([line for line in self._lines if line not in some])
 
     def finding(self) -> Finding | None:
-        """None if rounding each op's result does not give the error."""
         real = self._reference.excess(self._reference.real, self._failing)
         if not self._lines or not explains(simulated := self._only(self._lines), real):
             return None

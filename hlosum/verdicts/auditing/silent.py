@@ -44,7 +44,7 @@ def _reached(reference: Reference, exact: Sequence[Exact], results: Arrays) -> i
     sizes = [
         (own.error(each).worst, -i)
         for i, (own, each) in enumerate(zip(exact, results, strict=True))
-        if not (i in reference.excused and reference.allowed[i] > 1e3)
+        if i not in reference.zeros
     ]
     size, negated = max(sizes, default=(0, 0))
     return -negated if size > _NOTICED else None

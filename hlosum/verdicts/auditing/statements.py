@@ -19,7 +19,6 @@ class Wrong(Statement):
     OVERFLOW = "{result} {off}, from an overflow in {where}"
     UNDERFLOW = "{result} {off}, from an underflow in {where}"
     MISCOMPILE = "{result} {off}, which rounding does not explain: XLA miscompiles {where}"
-    UNLOCATED = "{result} {off}, which rounding does not explain, and no line's repair cures"
     INDEX = "an index out of bounds reaches {result}, from {where}"
     WRAP = "an integer overflow reaches {result}, from {where}"
     COMPILER = "{result} {off}, and is right with {fix}"
@@ -41,6 +40,10 @@ class Unknown(Statement):
         "The rounding of its float64 ops can move {result} by {error}, and there is no wider "
         "type to check them in."
     )
+    UNLOCATED = (
+        "{result} {off}, but rounding does not explain that and no line's repair cures it, so the "
+        "reference may be the one that is wrong: try bisect, and check_determinism."
+    )
     NOT_THE_COMPILER = (
         "{result} {off}, and no pass or option that was tried cures that: audit names the line."
     )
@@ -58,6 +61,11 @@ class Detail(Statement):
 
     ERRORS = "The largest errors, of {results}:"
     ERROR = "  {result}: {error}{worst}, where {allowed} is allowed{why}"
+    ZEROS = "Zero in exact arithmetic, and so only noise: {results}."
+    SPARED = (
+        "XLA kept more digits than the dtypes promise: with each op rounded, as it is eagerly, "
+        "{result} would be off by {error}."
+    )
     GIVEN = "Taken as given, with no float64 form: {ops}."
     FLOAT64 = "Its float64 ops have no wider type: they were checked only for their sensitivity."
     TRIALS = "It took {trials}, among {passes} that change the module and {options}."
@@ -83,7 +91,8 @@ class Why(Statement):
     )
     COMBINED = "It is right when compiled apart from its neighbours, and wrong together with them."
     ALONE = "It is wrong for the inputs that it had, by far more than {dtype} allows."
-    UNLOCATED = "The result is wrong from here or before: bisect may find the pass."
+    UPSTREAM = "The result is wrong from here or before: no single line's repair cures it."
+    CHAOTIC = "The result is so sensitive to rounding that float64 is not enough either."
     CLAMPED = "It is out of bounds at {count} of {total}{reach}, and silently {fate}."
     WRAPS = "It leaves the range of {dtype} in {count} of {total}, with magnitudes up to {extreme}."
     UNMEASURED = "An experiment points here, though the op looked right when it was observed."
