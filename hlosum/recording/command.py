@@ -49,7 +49,7 @@ class Command(NamedTuple):
         with suppress(OSError):
             reasons = self.notes.read_text(errors="replace").splitlines()
             self.notes.unlink()
-            if not folders.holds_recording(Path(self.folder)):
+            if not folders.files(Path(self.folder)):
                 why = "; ".join([*dict.fromkeys(reasons)][:5]) or _SILENT
                 os.write(2, f"hlosum: nothing was recorded: {why}\n".encode())
 

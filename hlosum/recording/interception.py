@@ -118,7 +118,8 @@ class _Thread(threading.local):
     """What one patch tells the next, further down the stack."""
 
     call: JitCall | None
-    passed_over: JitCall | None
+    dispatching: JitCall
+    passed_over: bool
 
     def take(self, name: str) -> Any:
         """Only once: a callback may make calls of its own."""
@@ -222,8 +223,13 @@ class _Patches:
             return _JitOutcome(*_run_in_python(*call))
         _, stand_in, dispatch = self._dispatchers.get(id(call.traced), (None, None, None))
         try:
-            if stand_in and not job_settings.checks_results() and stand_in.passes_over():
-                _thread.passed_over = call
+            if (
+                stand_in
+                and dispatch
+                and not job_settings.checks_results()
+                and stand_in.passes_over()
+            ):
+                _thread.dispatching = call
                 return _JitOutcome(dispatch(*call.leaves), jaxpr=call.traced.params["jaxpr"])
             _thread.call = call
             outcome = _JitOutcome(*_run_in_python(*call))
@@ -276,7 +282,8 @@ def _dispatcher() -> Callable[..., Any]:
     """A second dispatcher in C++, from a function's leaves to its plain results."""
 
     def miss(*_: Any) -> Any:
-        _thread.call = call = _thread.passed_over
+        _thread.call = call = _thread.dispatching
+        _thread.passed_over = True
         ran = _JitOutcome(*_run_in_python(*call))
         executable = ran.executable
         if stand_in := _stand_in(executable):

@@ -100,7 +100,7 @@ class Recorder:
         """With `gives_way`, the job may make a recording of its own meanwhile."""
         self.to, self.options, self._gives_way = to, options, gives_way
         self.spool, self.lock = Spool(to, worker=worker), threading.RLock()
-        self.forked_late = self.planted = self._is_worker = False
+        self._is_worker, self.forked_late, self.planted = worker, False, False
         self.misfit = ""
         self._functions, self._patches = identity.Functions(), ExitStack()
         self._seen: dict[str, None] = {}
@@ -128,7 +128,14 @@ class Recorder:
         broken = not self.spool.is_open
         self.spool.close()
         self._report()
-        if broken or self.spool.calls or self._is_worker or folders.holds_recording(self.to.folder):
+        if broken or self._is_worker or self.spool.calls > self.spool.missed.total():
+            return ""
+        if self.spool.calls:
+            if len(folders.files(self.to.folder)) == 1:
+                whys = " or ".join(dict.fromkeys(why for _, why in self.spool.missed))
+                self.to.warn(f"nothing was recorded: every selected call {whys}")
+            return ""
+        if folders.files(self.to.folder):
             return ""
         if self._seen:
             return f"no call was selected; these ran: {listed(self._seen, 20)}"

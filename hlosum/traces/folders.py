@@ -37,8 +37,8 @@ def fresh(path: StrPath, process: int | None = None) -> Path:
     return folder
 
 
-def holds_recording(folder: Path) -> bool:
-    return any(folder.glob(f"*{SUFFIX}"))
+def files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"*{SUFFIX}"))
 
 
 def new_file(folder: Path, rank: int, *, worker: bool) -> BinaryIO:
@@ -60,8 +60,7 @@ class Run:
         if self._folder is None:
             self._files = [Reader(Path(path))]
         else:
-            names = sorted(self._folder.glob(f"*{SUFFIX}"))
-            self._files = [Reader(name, in_folder=True) for name in names]
+            self._files = [Reader(name, in_folder=True) for name in files(self._folder)]
             self._notes = list(map(_note, sorted(self._folder.glob(f"process-*{UNRECORDED}"))))
         if not self._files:
             raise InputError(
@@ -136,14 +135,14 @@ def _in_step(ranks: list[Iterator[_Keyed]]) -> Iterator[list[Entry]]:
     return ([entry for *_, entry in call] for _, call in groupby(merged, lambda each: each[0]))
 
 
-def _teams(files: list[Reader], path: StrPath) -> list[list[Reader]]:
+def _teams(readers: list[Reader], path: StrPath) -> list[list[Reader]]:
     """The ranks of a distributed job are a team, and any other process is one by itself."""
     ranks = defaultdict(list)
-    for file in sorted(files, key=lambda file: len(file.path.name)):
+    for file in sorted(readers, key=lambda file: len(file.path.name)):
         if _processes(file) > 1:
             ranks[_rank(file)].append(file)
     # Each host of a distributed job names its run. Otherwise a folder has one.
-    for rivals in ranks.values() or [files]:
+    for rivals in ranks.values() or [readers]:
         if len({file.header.run or file.path for file in rivals}) > 1:
             raise InputError(
                 f"{path} holds traces of separate runs: name one of its {SUFFIX} files"
@@ -152,7 +151,7 @@ def _teams(files: list[Reader], path: StrPath) -> list[list[Reader]]:
     for rivals in ranks.values():
         for turn, file in enumerate(rivals):
             teams[turn].append(file)
-    return [*teams.values(), *([file] for file in files if _processes(file) == 1)]
+    return [*teams.values(), *([file] for file in readers if _processes(file) == 1)]
 
 
 def _processes(file: Reader) -> int:

@@ -168,8 +168,9 @@ def save(
         len(part.words)
     with atomic_write(path) as file:
         writer = Writer(file, provenance)
-        for item in heapq.merge(parts, missed, key=lambda each: each.call):
-            writer.add(item)  # type: ignore[arg-type]
+        items: list[Part | Missed] = [*parts]
+        for item in heapq.merge(items, missed, key=lambda each: each.call):
+            writer.add(item)
             if isinstance(item, Part):
                 item.release()
         writer.end(finished=finished)

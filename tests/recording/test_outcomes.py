@@ -293,6 +293,22 @@ def test_a_callback_may_make_many_calls(recorded):
     assert len(recorded(lambda: jax.jit(lambda x: jax.pure_callback(host, x, x))(X)).parts) == 41
 
 
+@pytest.mark.cpu
+def test_a_callback_of_a_step_that_is_passed_over_has_its_calls_counted(recorded):
+    def job():
+        inner = jax.jit(lambda x: x + 2)
+        outer = jax.jit(lambda x: jax.pure_callback(lambda x: np.asarray(inner(x)), x, x))
+        return inner(X), *(outer(X).block_until_ready() for _ in range(6))
+
+    assert sorted(steps(recorded(job, every=5))) == [0, 0, 5, 5]
+
+
+def test_a_recording_of_nothing_but_failures_says_so(recorded, capsys):
+    with jax.transfer_guard("disallow"):
+        recorded(lambda: jax.jit(lambda x: x + 8)(X))
+    assert "nothing was recorded: every selected call raised" in capsys.readouterr().err
+
+
 def log_step(w):
     return jnp.log(w - 2)
 
