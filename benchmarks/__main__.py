@@ -8,7 +8,6 @@ import platform
 import subprocess
 import sys
 import time
-from functools import partial
 
 import jax
 
@@ -16,10 +15,10 @@ from benchmarks import compiled, host, kernels, steps, targets
 from tests.standin import settings as standin
 
 
-def script(name: str, only: str, budget: float) -> None:
-    """A benchmark that has a command of its own."""
+def estimates(only: str, budget: float) -> None:
+    """It has a command of its own, with more options."""
     print(flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.estimates"], check=True)
 
 
 SECTIONS = {
@@ -30,8 +29,7 @@ SECTIONS = {
     "xla": steps.against_xla,
     "sass": compiled.kernels,
     "launches": compiled.programs,
-    "estimates": partial(script, "estimates"),
-    "faults": partial(script, "faults"),
+    "estimates": estimates,
     "calling": host.calling,
     "record": host.recording,
     "rewrite": host.rewriting,
@@ -39,7 +37,7 @@ SECTIONS = {
 }
 GROUPS = {
     "timings": ["kernel", "steps", "small", "compile", "xla"],
-    "counts": ["sass", "launches", "estimates", "faults"],
+    "counts": ["sass", "launches", "estimates"],
     "host": ["calling", "record", "rewrite", "start"],
 }
 

@@ -104,7 +104,7 @@ def compile_costs(only: str, budget: float) -> None:
                 assert made[way].provenance
 
         ways = {way: partial(compile, way) for way in ("plain", *LEVELS)}
-        times, memory = timing.interleaved(ways, 0, rounds=3), peak_bytes(made["plain"])
+        times, memory = timing.interleaved(ways, 0, rounds=2), peak_bytes(made["plain"])
         sizes = (peak_bytes(made[level].executable) - made[level].log_bytes for level in LEVELS)
         ratios = *(times[level] / times["plain"] for level in LEVELS), *(n / memory for n in sizes)
         timing.row(title, times["plain"], memory / 1e6, *ratios)
