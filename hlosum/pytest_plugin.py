@@ -34,7 +34,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 @pytest.fixture
 def hlosum_assert(request: pytest.FixtureRequest) -> Any:
-    """Asserts that a JAX function or a module is `deterministic`, `finite`, `accurate`, and so on."""
+    """Asserts that a function or a module is `deterministic`, `finite`, `accurate` and so on."""
     # pytest reads every name of a plugin, which would load a lazy module too.
     from hlosum.cli.assertions import Assertions
 

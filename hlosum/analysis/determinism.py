@@ -106,9 +106,7 @@ def of_saved(trace: Trace) -> Report:
         if other is not report
         for note in other.notes[:1]
     )
-    assert report.evidence is not None
-    gaps = (*report.evidence.gaps, *evidence.unrecorded(trace))
-    return replace(report, evidence=report.evidence._replace(gaps=gaps))
+    return report.lacking(evidence.unrecorded(trace))
 
 
 def _reruns(trace: Trace) -> Iterator[Report]:

@@ -37,6 +37,7 @@ class Symptom(Statement):
     VARIED_UNOBSERVED = "the results varied in {times} of {reruns}"
     DEVICE_DISAGREES = "{who} disagrees with its replicas at {where}{when}"
     NON_FINITE = "the {what} that reaches a result comes from {where}{when}"
+    FAILS_A_CHECK = "the NaN that reaches a failed check comes from {where}"
     INF_TURNS_NAN = "the inf that turns into a result's NaN comes from {where}{when}"
 
 
@@ -57,6 +58,11 @@ class Gap(Statement):
     CUT_OFF = "A recording was cut off, or is still running: ask again of one that has ended."
     RAISED = "{calls} raised{detail}: ask the live function, with that step's arguments."
     UNOBSERVED = "{calls} ran unobserved{detail}: ask the live function, or leave it out."
+    CHECK_FAILED = "The function raised, and was run on past that check: {message}"
+    OBSERVED_APART = (
+        "Only rounding differs, first at {where}, and observing the runs differently can do that: "
+        "trace both with the same level and filters, or with plain=True."
+    )
     NO_PARTNER = "Only {side} has {calls}: record the same functions and steps on both sides."
     NO_COMMON_STEP = "The traces have no step in common: record the same steps on both sides."
     DEVICES = "Some devices' logs are in one trace only: gather every process's file."
@@ -130,7 +136,6 @@ class Remark(Statement):
         "The inputs are random, from seed {seed}, and a random index or variance can be the whole "
         "cause of an alarm: give real ones with inputs= or --inputs."
     )
-    CHECK_FAILED = "The function raised, and was run on past that check: {message}"
     IMITATED = "Eager execution was imitated, with a barrier after each op."
     OBSERVING_HARMLESS = "Observing did not change the results."
     OBSERVING_CHANGED = "Observing changed the results' bits, so the plain program's were judged."

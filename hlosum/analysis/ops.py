@@ -70,6 +70,15 @@ def source(table: SiteTable, number: int) -> int:
     return number
 
 
+def widens(table: SiteTable, number: int) -> bool:
+    """Whether it converts a float to a type with more digits and no less range."""
+    site = table.sites[number]
+    if site.origin.op != "stablehlo.convert":
+        return False
+    narrow = table.sites[site.operands[0]].dtype
+    return 0 < epsilon(site.dtype) < epsilon(narrow) and largest(site.dtype) >= largest(narrow)
+
+
 def is_literal(table: SiteTable, number: int) -> bool:
     """Whether it is a constant, perhaps converted or broadcast."""
     return table.sites[source(table, number)].origin.op == "stablehlo.constant"

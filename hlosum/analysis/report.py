@@ -157,6 +157,12 @@ class Report:
         symptom = self.symptom and self.symptom.kind(**dict(self.symptom.facts, where=where))
         return replace(self, symptom=symptom, causes=causes)
 
+    def lacking(self, gaps: Iterable[Note]) -> Report:
+        """A copy with more gaps, any of which forbids an all-clear."""
+        if self.evidence is None:
+            return self.remarking(gaps)
+        return replace(self, evidence=self.evidence._replace(gaps=(*self.evidence.gaps, *gaps)))
+
     def remarking(self, remarks: Iterable[Note]) -> Report:
         """A copy with more remarks."""
         return replace(self, remarks=(*self.remarks, *remarks))

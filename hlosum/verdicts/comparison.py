@@ -157,7 +157,7 @@ class Apart(Question):
     def repair(self, report: Report, cause: Cause, real: Runs) -> Experiment:
         assert report.a is not None and report.b is not None
         ours, theirs = cause.record, cause.other
-        if cause.kind == "edit" and cause.shows_at:
+        if cause.shows_at and not theirs:
             ours, theirs = cause.shows_at
 
         def judge(results: Arrays) -> tuple[bool, str]:

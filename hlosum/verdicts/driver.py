@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hlosum.analysis import arrays, wording
-from hlosum.analysis.notes import Note, Remark
+from hlosum.analysis.notes import Gap, Note, Remark
 from hlosum.analysis.report import Cause, Report
 from hlosum.formats.options import Options
 from hlosum.running.subjects import Arrays, Subject
@@ -72,7 +72,7 @@ def ask(question: Question, options: Options) -> Report:
     if real.symptom:
         report = _confirmed(question, report, real)
     raised = dict.fromkeys(subject.raised for subject in question.subjects if subject.raised)
-    report = report.remarking(Remark.CHECK_FAILED(message=message) for message in raised)
+    report = report.lacking(Gap.CHECK_FAILED(message=message) for message in raised)
     known = bool(real.results and seen.results) or hidden
     return replace(
         report,

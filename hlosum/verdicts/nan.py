@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hlosum.analysis import arrays, executions, wording
-from hlosum.analysis.nan.search import nan_origin
+from hlosum.analysis.nan.search import behind_checks, nan_origin
 from hlosum.analysis.report import Cause, Report
 from hlosum.formats.options import Options, Patterns
 from hlosum.running.subjects import Arrays, Call, Subject
@@ -56,6 +56,8 @@ class NonFinite(Question):
         results, trace = self._subject.observed(options)()
         fetch = partial(self._subject.values, table=trace.tables[0], options=options)
         report = nan_origin(trace, fetch if options.level == "op" else None, not real.symptom)
+        if self._subject.raised and not report.causes:
+            report = behind_checks(trace) or report
         return _runs(results), report
 
     def repair(self, report: Report, cause: Cause, real: Runs) -> Experiment:

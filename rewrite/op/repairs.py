@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from hlosum.dialects.mlir import builder, contract
 from hlosum.dialects.mlir import module as mlir
 from hlosum.dialects.mlir.builder import Tensor
-from hlosum.formats import dtypes
+from hlosum.formats import dtypes, mixer
 from hlosum.formats.options import Options, Point
 from hlosum.formats.sites import Site
+from hlosum.rewrite import elements
 from hlosum.rewrite.op import probes
 from hlosum.rewrite.op.sites import OpSurvey
 from hlosum.rewrite.op.threading import Threader
@@ -35,10 +36,11 @@ def made_finite(module: ir.Module, site: int) -> ir.Module:
 
     def finite(value: Tensor) -> Tensor:
         one = value.like(builder.constant(1, "f32").convert(value.element))
-        if dtypes.BY_MLIR[value.element].parts == 2:
-            return builder.where(value - value == one - one, value, one)
-        wide = value if value.element == "f64" else value.convert("f32")
-        return builder.where(wide.apply("is_finite", element="i1"), value, one)
+        # By its bits: XLA may let arithmetic see the value from before it was rounded.
+        dtype = elements.dtype_of(value)
+        codes = [elements.code_of(part, dtype.lane_bits) for part in elements.parts_of(value)]
+        special = mixer.classify(elements.STABLEHLO, dtype, codes).special
+        return value if special is None else builder.where(special, one, value)
 
     def edit(value: ir.Value, carried: Tensor, trips: Sequence[ir.Value]) -> Tensor:
         probes.reroute(value, finite)

@@ -140,7 +140,10 @@ class OpSurvey:
         if name == "stablehlo.custom_call":
             target = mlir.call_target(op)
             if target.startswith(("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")):
-                raise InputError("the module's manual sharding is not Shardy's: use level 'kernel'")
+                raise InputError(
+                    "the module's manual sections are in HLO's form, which hides them from "
+                    "level 'op': use level 'kernel'"
+                )
             if target == "AllocateBuffer":
                 return Skip.UNINITIALISED
             if target == "annotate_device_placement" and "_host" in self._attributes(op, all=True):

@@ -28,8 +28,9 @@ _ROUNDING_BITS = 4
 """How many of a float's lowest bits another compilation may change in just one element."""
 _ROUNDS_DIFFERENTLY = (
     ops.SUMMING | {"custom_call", "select_and_scatter", "rng", "rng_bit_generator"},
-    {"exponential", "log", "tanh", "power", "rsqrt", "logistic", "sine", "cosine", "erf", "divide"},
+    {"exponential", "log", "tanh", "power", "rsqrt", "logistic", "sine", "cosine", "erf"},
     {"subtract", "add"},
+    {"divide"},
 )
 
 
@@ -142,13 +143,12 @@ class Blame:
 
     def _skips_rounding(self, pair: int, inputs: list[int]) -> bool:
         """Whether it widens a computed value, and is off by no more than that value's rounding."""
-        site = self._sites[self.pairs.a.site[pair]]
-        if not self._recompiled or site.origin.op != "stablehlo.convert" or len(inputs) != 1:
+        widens = ops.widens(self.pairs.alignment.a, self.pairs.a.site[pair])
+        if not (self._recompiled and widens and len(inputs) == 1):
             return False
         source = self._sites[self.pairs.a.site[inputs[0]]]
-        narrow, error = ops.epsilon(source.dtype), self.pairs.estimate([pair]).error[0]
         computed = source.kind == Kind.VALUE and not ops.is_argument(source)
-        return bool(computed and 0 < ops.epsilon(site.dtype) < narrow and error <= narrow)
+        return computed and self.pairs.estimate([pair]).error[0] <= ops.epsilon(source.dtype)
 
     def _skipped_rounding(self, pair: int, source: int) -> Cause:
         seen, convert = self.at(pair, "op", ""), self._sites[self.pairs.a.site[pair]].origin
@@ -252,7 +252,12 @@ class Blame:
             if len(edits) == 2:
                 side, why = 0, f"Program b has {wording.place(edits[1])} instead."
             return replace(
-                seen, record=edits[side], other=None, why=why, shows_at=_both(seen), in_b=bool(side)
+                seen,
+                record=edits[side],
+                other=edits.get(1 - side),
+                why=why,
+                shows_at=_both(seen),
+                in_b=bool(side),
             )
         ours, theirs = self._sites[pairs.a.site[pair]], alignment.b.sites[pairs.b.site[pair]]
         if ours.origin.op != theirs.origin.op:

@@ -112,7 +112,7 @@ class Divergence:
         causes, jump = [each.cause for each in best], jumps[device]
         if self._tolerance and found and found[0].rank == ORIGIN and jump:
             causes = [_or_else(cause, jump) for cause in causes]
-        rounding = bool(best) and jump is None and all(each.is_rounding for each in best[:_DECODED])
+        rounding = bool(best) and jump is None and all(each.is_rounding for each in best)
         others = [each.cause for each in found[len(best) :]]
         more += len(causes[CAUSES:])
         return Causes(causes[:CAUSES], more, others, jump, self.parts[device], rounding)
@@ -123,7 +123,7 @@ def _explained(blame: Blame, ranks: dict[int, int], device: int) -> Iterator[Can
         cause = blame.explain(index, decode=n < _DECODED)
         if cause.record.device is not None:
             cause = replace(cause, devices=(cause.record.device,))
-        rounding = n < _DECODED and cause.bit is None and cause.kind == "op"
+        rounding = cause.bit is None and cause.kind == "op"
         rounding = rounding and blame.is_rounding(int(blame.pairs.index_a.searchsorted(index)))
         yield Candidate(rank, index, cause, device, rounding)
 

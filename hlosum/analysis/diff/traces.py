@@ -165,13 +165,19 @@ class Diff:
                 unplaced = unplaced or _unplaced(alignment, a, b, pairs)
                 if pairs is not None and pairs.unequal.any():
                     divergence.add(pairs)
-        outcome = self._judged(judge, ours[0], theirs[0], observed)
+        real = self._real or self._plain(judge, ours[0], theirs[0])
+        outcome = self._judged(alignment, real, observed)
         fails = outcome.fails
         if not (self._results_decide or alignment.other_sizes):
             outcome, fails = outcome | inner, bool(fails or divergence.parts or unplaced)
         if not fails:
             return Report(Asks.SAMENESS), outcome
-        return self._explain(alignment, ours, divergence, outcome, observed, unplaced), outcome
+        report = self._explain(alignment, ours, divergence, outcome, observed, unplaced)
+        rounding = Remark.ROUNDING() in report.remarks and not (real and real.fails)
+        if report.first and rounding and self._observed_apart(alignment):
+            gap = Gap.OBSERVED_APART(where=wording.moment(report.first))
+            return Report(Asks.SAMENESS), real or Outcome(gaps=(gap,))
+        return report, outcome
 
     def _pairs(self, alignment: Alignment, a: Part, b: Part) -> Pairs:
         if not self._latest or (self._latest.part_a, self._latest.part_b) != (a, b):
@@ -202,26 +208,38 @@ class Diff:
             return Outcome(gaps=lost), pairs
         return judge(results.observed(a), results.observed(b)) | Outcome(gaps=unseen), pairs
 
-    def _judged(self, judge: Judge, a: Part, b: Part, observed: Outcome) -> Outcome:
+    def _plain(self, judge: Judge, a: Part, b: Part) -> Outcome | None:
+        if a.plain is None and b.plain is None:
+            return None
+        with self._visiting(a, b):
+            ours, theirs = results.plain(a), results.plain(b)
+            return ours and theirs and judge(ours, theirs)
+
+    def _judged(self, alignment: Alignment, real: Outcome | None, observed: Outcome) -> Outcome:
         """The real programs are the judge. A planted fault is only in the observed one."""
-        ours, theirs = self._options(a.table.options), self._options(b.table.options)
-        real, at_op_level = self._real, "op" in (a.table.level, b.table.level)
-        if real is None and (a.plain is not None or b.plain is not None):
-            with self._visiting(a, b):
-                sides = results.plain(a), results.plain(b)
-                real = sides[0] and sides[1] and judge(sides[0], sides[1])
+        a, b = alignment.a, alignment.b
         if real is None:
-            hidden = at_op_level and (self._changes or not self._fuse_alike(a.table, b.table))
+            hidden = "op" in (a.level, b.level) and (self._changes or not self._fuse_alike(a, b))
             return observed | Outcome(gaps=(Gap.NO_PLAIN(),) * bool(hidden))
-        if self._real is not None:
-            return real
+        ours, theirs = self._options(a.options), self._options(b.options)
         faithful = not (ours.fault or theirs.fault) and ours.strict == theirs.strict
-        return real if faithful and self.tolerance else real | observed
+        return real if real is self._real or (faithful and self.tolerance) else real | observed
 
     def _recompiled(self, alignment: Alignment) -> bool:
         """Whether the compiler may have made other choices."""
         strict = {self._options(table.options).strict for table in (alignment.a, alignment.b)}
-        return bool(self._changes) or len(strict) > 1 or not alignment.same_program
+        other = bool(self._changes) or len(strict) > 1 or not alignment.same_program
+        return other or self._observed_apart(alignment)
+
+    def _observed_apart(self, alignment: Alignment) -> bool:
+        """Whether one program ran in one set-up, and was observed in two ways that fuse apart."""
+        a, b = alignment.a, alignment.b
+        ours, theirs = self._options(a.options), self._options(b.options)
+        ways = [(x.level, x.include, x.exclude, x.sites) for x in (ours, theirs)]
+        alike = a.fingerprint == b.fingerprint and not (
+            self._changes or ours.strict or theirs.strict
+        )
+        return alike and ways[0] != ways[1] and "op" in (a.level, b.level)
 
     def _explain(
         self,
@@ -268,6 +286,8 @@ class Diff:
         tally, cause = self._tally, report.causes[0] if report.causes else None
         if cause and cause.kind == "argument" and (self._several or cause.record.step):
             yield Remark.FROM_OUTSIDE()
+        if cause and len({(op.file, op.line) for op in cause.record.fused if op.file}) > 1:
+            yield Remark.LIKELIEST_OP()
         if resumed := self._pairing.resumed:
             yield Remark.RESUMED(
                 side="ab"[resumed.side], step=resumed.step, function=resumed.function

@@ -94,6 +94,15 @@ def nan_origin(
     return report.remarking(remarks)
 
 
+def behind_checks(trace: Trace) -> Report | None:
+    """For one run that raised though its results are finite: the NaN that its checks saw."""
+    if not (causes := _Search(trace, list(trace.parts), None, from_checks=True).causes()):
+        return None
+    symptom = Symptom.FAILS_A_CHECK(where=wording.moment(causes[0].record))
+    causes = [replace(cause, certain=False) for cause in causes[:CAUSES]]
+    return Report(Asks.HEALTH, symptom, causes=causes, a=trace)
+
+
 def _plain_is_finite(part: Part, given: bool | None) -> bool | None:
     """None if that is unknown; or no alibi, as where the trace has a fault or rounds each op."""
     if given is None and part.plain is not None:
@@ -122,7 +131,10 @@ def _caveats(cause: Cause, *, several: bool) -> Iterator[Note]:
 class _Search:
     """One execution. A walk that ends at a collective goes on, at its operands, on each device."""
 
-    def __init__(self, trace: Trace, execution: Execution, fetch: Fetch | None) -> None:
+    def __init__(
+        self, trace: Trace, execution: Execution, fetch: Fetch | None, *, from_checks: bool = False
+    ) -> None:
+        self._from_checks = from_checks
         self._trace, self._parts, self._fetch = trace, execution, fetch
         self._table = execution[0].table
         self._crossings: dict[tuple[int, tuple[int, ...], str], Demand] = {}
@@ -191,7 +203,7 @@ class _Search:
     def _walk(self, part: Part, walk: Walk) -> list[_Found]:
         found = []
         for what in (NAN, INF):
-            starts = {(i, 0): Demand() for i in self._table.results if i != NONE}
+            starts = dict.fromkeys(self._starts(walk.flow, what), Demand())
             starts |= self._from_other_devices(walk, what)
             born = walk.sources(starts, what)
             counts = part.columns.nan_count if what == NAN else part.columns.inf_count
@@ -204,6 +216,19 @@ class _Search:
                 self._cross(part, source)
             found += [self._cause(part, walk, source) for source in earliest.values()]
         return found
+
+    def _starts(self, flow: Flow, what: str) -> Iterator[Node]:
+        """The results; or the nearest NaNs behind what the program hands to Python."""
+        if not self._from_checks:
+            yield from ((i, 0) for i in self._table.results if i != NONE)
+        elif what == NAN:
+            columns, sites = flow.columns, self._table.sites
+            calls = [
+                i for i, site in enumerate(sites) if site.traits.calls_python and not site.result
+            ]
+            for node in (flow.at(i, (0,) * int(self._table.depth[i])) for i in calls):
+                found = flow.upstream(node, lambda i: bool(columns.nan_count[i]))[0] if node else []
+                yield from map(flow.node, found)
 
     def _cross(self, part: Part, source: Source) -> None:
         number, frame = source.node

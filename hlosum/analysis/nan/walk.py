@@ -160,11 +160,16 @@ class Walk:
                     self.users[operands[i], what] = node
                 demands[operands[i]] = share if held is None else held.joined(share)
             if own is not None and index is not None:
-                found.append(self._birth(node, index, what, own))
+                found.append(self._source(node, index, what, own))
         return found
 
-    def _birth(self, node: Node, index: int, what: str, demand: Demand) -> Source:
+    def _source(self, node: Node, index: int, what: str, demand: Demand) -> Source:
         site, operands = self._sites[node[0]], self.operands(node)
+        if ops.widens(self._columns.table, node[0]) and (narrow := operands[0]):
+            # It makes nothing, but XLA may hand it its operand from before that was rounded.
+            (before,) = self.flow.operands(node)
+            if narrow.site.kind == Kind.VALUE and (at := self.flow.index(before)) is not None:
+                return self._source(before, at, NAN if narrow.nan else what, demand)
         if ops.is_argument(site):
             kind = "argument"
         elif ops.is_literal(self._columns.table, node[0]):
