@@ -60,7 +60,7 @@ class Gap(Statement):
     UNOBSERVED = "{calls} ran unobserved{detail}: ask the live function, or leave it out."
     CHECK_FAILED = "The function raised, and was run on past that check: {message}"
     OBSERVED_APART = (
-        "Only rounding differs, first at {where}, and observing the runs differently can do that: "
+        "The records first differ at {where}, and observing the runs in two ways can do that: "
         "trace both with the same level and filters, or with plain=True."
     )
     NO_PARTNER = "Only {side} has {calls}: record the same functions and steps on both sides."

@@ -4,6 +4,7 @@ tolerance, and culprits confirmed by experiment."""
 import dataclasses
 import inspect
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -213,9 +214,12 @@ def test_rounding_that_filters_made_is_no_alarm(plain):
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(1.5, "found"), (0.5, "inconclusive")])
-def test_a_function_that_raised_is_never_clean(limit, verdict):
+@pytest.mark.parametrize("library", ["checkify", "equinox"])
+def test_a_function_that_raised_is_never_clean(limit, verdict, library):
     def checked(x):
         logs = jnp.log(x - limit)  # culprit
+        if library == "equinox":
+            return equinox.error_if(x, ~(logs > 0), "not positive")
         checkify.check((logs > 0).all(), "not positive")
         return x
 

@@ -173,8 +173,7 @@ class Diff:
         if not fails:
             return Report(Asks.SAMENESS), outcome
         report = self._explain(alignment, ours, divergence, outcome, observed, unplaced)
-        rounding = Remark.ROUNDING() in report.remarks and not (real and real.fails)
-        if report.first and rounding and self._observed_apart(alignment):
+        if report.first and self._observed_apart(alignment) and _may_be_observing(report, real):
             gap = Gap.OBSERVED_APART(where=wording.moment(report.first))
             return Report(Asks.SAMENESS), real or Outcome(gaps=(gap,))
         return report, outcome
@@ -311,6 +310,15 @@ class Diff:
             yield from [Remark.CORNERS()] * each.other_sizes
         if self._changes:
             yield Remark.SET_UPS(changes="; ".join(self._changes))
+
+
+def _may_be_observing(report: Report, real: Outcome | None) -> bool:
+    """Whether other fusions can explain all that differs."""
+    if any(cause.kind != "op" or cause.bit is not None for cause in report.causes):
+        return False
+    if real is not None:
+        return not real.fails
+    return Remark.ROUNDING() in report.remarks or not any(x.certain for x in report.causes)
 
 
 def _inner_gaps(alignment: Alignment, a: Part, b: Part, pairs: Pairs | None) -> Iterator[Note]:

@@ -16,7 +16,7 @@ from hlosum.analysis.diff import results
 from hlosum.analysis.diff.blame import best_line, placed_at
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
-from hlosum.analysis.nan import indices, masked, origins, repeats
+from hlosum.analysis.nan import checks, indices, masked, origins, repeats
 from hlosum.analysis.nan.origins import INF, NAN
 from hlosum.analysis.nan.walk import Demand, Source, Walk
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
@@ -218,17 +218,14 @@ class _Search:
         return found
 
     def _starts(self, flow: Flow, what: str) -> Iterator[Node]:
-        """The results; or the nearest NaNs behind what the program hands to Python."""
+        """The results; or the first NaN at each site that a check tests."""
         if not self._from_checks:
             yield from ((i, 0) for i in self._table.results if i != NONE)
         elif what == NAN:
-            columns, sites = flow.columns, self._table.sites
-            calls = [
-                i for i, site in enumerate(sites) if site.traits.calls_python and not site.result
-            ]
-            for node in (flow.at(i, (0,) * int(self._table.depth[i])) for i in calls):
-                found = flow.upstream(node, lambda i: bool(columns.nan_count[i]))[0] if node else []
-                yield from map(flow.node, found)
+            holding = np.flatnonzero(flow.columns.nan_count)
+            sites, first = np.unique(flow.columns.site[holding], return_index=True)
+            tested = np.isin(sites, list(checks.tested(self._table)))
+            yield from map(flow.node, holding[first[tested]].tolist())
 
     def _cross(self, part: Part, source: Source) -> None:
         number, frame = source.node
