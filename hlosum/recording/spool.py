@@ -56,7 +56,8 @@ class Step(NamedTuple):
 class Spool:
     """This process's file of a recording.
 
-    A `worker` writes each step before the call returns, since pools end theirs without warning.
+    A step that has finished is written before its call returns, so that a kill cannot lose it. A
+    thread waits for the others. A `worker` waits itself, since pools end theirs without warning.
     """
 
     def __init__(self, to: Destination, *, worker: bool) -> None:
@@ -69,7 +70,7 @@ class Spool:
         self._joint = 0
         self._pending: deque[Step] = deque()
         self._changed = threading.Condition()
-        self._has_thread = self._writing = self._closed = False
+        self._has_thread = self._writing = self._closed = self._awaits_callback = False
 
     def make_room(self, log_bytes: int) -> None:
         if log_bytes > _LARGE_LOG:
@@ -77,14 +78,17 @@ class Spool:
                 self._wait_for_at_most(0)
 
     def add(self, step: Step) -> None:
+        at_once = self._worker or not step.observed or _are_ready(step.observed.results)
         if step.observed:  # whose results are the job's to let go of
             step = step._replace(observed=step.observed._replace(results=()))
-        if self._worker:
+        if at_once:
             step = _fetched(step)
         with self._changed:
+            if at_once and step.observed:
+                self._wait_for_at_most(0)
             if self._closed:
                 return
-            if self._worker and not (self._writing or self._pending):
+            if at_once and not (self._writing or self._pending):
                 self._write_here(step)
                 return
             self._pending.append(step)
@@ -119,8 +123,6 @@ class Spool:
         pending = self._pending
         if self._has_thread and not self._writing:
             self._changed.wait_for(lambda: len(pending) <= steps or self._awaits_callback)
-
-    _awaits_callback = False
 
     def _write_here(self, step: Step) -> None:
         self._writing = True  # a signal handler may make calls of its own
@@ -186,6 +188,12 @@ class Spool:
             self._file = folders.new_file(to.folder, jax.process_index(), worker=self._worker)
             self._writer = storage.Writer(self._file, facts, to.run, worker=self._worker)
         return self._writer
+
+
+def _are_ready(results: Sequence[Any]) -> bool:
+    with suppress(jax.errors.JaxRuntimeError):  # of a step that has failed
+        return next((each.is_ready() for each in results if hasattr(each, "is_ready")), False)
+    return False
 
 
 def _fetched(step: Step) -> Step:

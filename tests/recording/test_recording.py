@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import hlosum
-from hlosum.recording import interception
+from hlosum.recording import interception, spool
 from hlosum.recording.recorder import record
 from hlosum.traces import storage
 from tests.conftest import devices
@@ -156,13 +156,23 @@ def test_a_full_disk_stops_the_recording_and_not_the_job(tmp_path, monkeypatch, 
     assert "No space left on device" in capsys.readouterr().err
 
 
-def test_a_slow_disk_does_not_stall_dispatch(tmp_path, monkeypatch):
+def test_a_slow_disk_does_not_stall_dispatch_while_the_device_is_busy(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_are_ready", lambda _: False)
     dispatched, add = threading.Event(), storage.Writer.add
     monkeypatch.setattr(storage.Writer, "add", lambda *a: dispatched.wait(60) and add(*a))
     with record(tmp_path):
         train()
         dispatched.set()
     assert len(calls(tmp_path)) == 12
+
+
+@pytest.mark.cpu
+def test_a_step_that_finishes_at_once_is_on_disk_when_its_call_returns(tmp_path):
+    tiny = jax.jit(lambda x: x + 1)
+    with record(tmp_path):
+        for i in range(5):
+            tiny(1.0)
+            assert len(calls(tmp_path)) == i + 1
 
 
 def equinox_step():
