@@ -35,6 +35,16 @@ def updated_refs(lowering: compat.Lowering, leaves: Sequence[Any]) -> list[Any]:
     return [arguments[i] for i in mutation.out_mut if i is not None]
 
 
+def lost_names(lowering: compat.Lowering) -> list[str]:
+    """JAX drops the arguments' names from a module that has a `jax.Ref`. These are those of its
+    last arguments; empty for any other module."""
+    if not lowering.compile_args.get("mut"):
+        return []
+    names = lowering.compile_args["all_args_info"].debug_info.arg_names or ()
+    kept = [name for i, name in enumerate(names) if i in lowering.compile_args["kept_var_idx"]]
+    return [*kept, *[""] * len(closed_over_refs(lowering))]
+
+
 def without_refs(lowering: compat.Lowering) -> compat.Lowering:
     """The same module as a pure function. It takes an array in place of each `jax.Ref`, those that
     it closes over last, and returns their final values."""

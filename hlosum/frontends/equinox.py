@@ -77,11 +77,15 @@ def _is_module(value: Any) -> bool:
 
 
 def _needs_filtering(call: Call) -> bool:
-    """Whether a model is the function's own, or holds what `jax.jit` does not take."""
+    """Whether a model is the function's own, or comes with what `jax.jit` would get wrong."""
     if call.bound and _is_module(call.args[0] if call.args else None):
         return True
-    models = filter(_is_module, jax.tree.leaves((call.args, call.kwargs), is_leaf=_is_module))
-    return not all(map(eqx.is_array_like, jax.tree.leaves(list(models))))
+    given = jax.tree.leaves((call.args, call.kwargs), is_leaf=_is_module)
+    models = list(filter(_is_module, given))
+    has_settings = not all(map(eqx.is_array, jax.tree.leaves(models)))
+    return bool(models) and (
+        has_settings or not all(map(eqx.is_array_like, jax.tree.leaves(given)))
+    )
 
 
 def _calling(function: Any, run: Function) -> Function:

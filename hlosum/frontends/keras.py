@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import jax
@@ -14,13 +12,11 @@ import keras
 import numpy as np
 from keras.src.backend.common.variables import initialize_all_variables
 
-from hlosum.dialects import compat, effects
-from hlosum.dialects.origins import is_library
+from hlosum.dialects import compat
 from hlosum.errors import InputError
 from hlosum.frontends import paths
 from hlosum.frontends.frontend import Adapter, Call, Frontend, Function
-
-_MOST_OBJECTS = 1000
+from hlosum.frontends.reach import reachable
 
 
 class _Keras(Frontend):
@@ -45,7 +41,10 @@ class _Keras(Frontend):
             return None  # `jax.jit` has its own way with the arguments, and its own errors
         if jit_options and plan.written:
             raise InputError(f"a step that assigns Keras variables takes no {min(jit_options)}")
-        return Adapter(step.jit, step.around) if plan.variables and not jit_options else None
+        # To `jax.jit`, the variables that a closure only reads are constants, and they stay so.
+        given = [function, model, *jax.tree.leaves((call.args, call.kwargs))]
+        is_keras = plan.written or any(_is_owner(x) or isinstance(x, keras.Variable) for x in given)
+        return Adapter(step.jit, step.around) if is_keras and not jit_options else None
 
     def names(self, call: Call) -> Mapping[str, str]:
         if call.args and isinstance(plan := call.args[0], _Plan):
@@ -177,7 +176,7 @@ def _is_list(value: Any) -> bool:
 
 def _names_by_shape(lists: Sequence[tuple[str, Any]], function: Any) -> Iterator[tuple[str, str]]:
     """A stateless step's lists hold only values, so each is known by its shapes and dtypes."""
-    owners = [each for each in islice(_reachable(function), _MOST_OBJECTS) if _is_owner(each)]
+    owners = [owner for _, owner in reachable(function, _is_owner)]
     known = {tuple(map(id, each)): (owner, each) for owner in owners for each in _lists_of(owner)}
     taken: set[Any] = set()
     for name, values in lists:
@@ -205,40 +204,6 @@ def _lists_of(owner: Any) -> list[Sequence[Any]]:
     return [
         owner.trainable_variables, owner.non_trainable_variables, optimizer, owner.metrics_variables
     ]  # fmt: skip
-
-
-def _reachable(function: Any) -> Iterator[Any]:
-    """What a function refers to, and what those functions do, the nearest first."""
-    found, seen = [function], {id(function)}
-    for each in found:
-        yield each
-        for other in _referents(each):
-            if id(other) not in seen:
-                seen.add(id(other))
-                found.append(other)
-
-
-def _referents(value: Any) -> list[Any]:
-    if _is_owner(value):
-        return []
-    if inspect.ismethod(value):
-        attributes = (
-            [] if _is_owner(value.__self__) else getattr(value.__self__, "__dict__", {}).values()
-        )
-        return [value.__self__, value.__func__, *attributes]
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.isfunction(value):
-        is_users = not is_library(value.__code__.co_filename)
-        names = _global_names(value.__code__) if is_users else ()
-        return [*effects.captured(value).values(), *map(value.__globals__.get, names)]
-    return [value.__wrapped__] if compat.is_jitted(value) else []
-
-
-def _global_names(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _global_names(inner)
 
 
 FRONTEND = _Keras()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 from jax.extend.mlir import ir
 
-from hlosum.dialects import compat
+from hlosum.dialects import compat, effects
 from hlosum.dialects.mlir import module as mlir
 from hlosum.dialects.origins import place_of
 from hlosum.frontends import frameworks
@@ -33,10 +34,13 @@ def argument_names(
 
 def renamed(lowering: compat.Lowering, names: Mapping[str, str]) -> compat.Lowering:
     """`lowering` with its arguments renamed, for sites and filters at both levels."""
-    if not names:
+    lost = effects.lost_names(lowering)
+    if not (names or lost):
         return lowering
     module = mlir.clone(lowering.stablehlo())
-    for argument in mlir.body(mlir.entry(module)).arguments:
-        if name := names.get(place_of(argument.location).name):
-            argument.set_location(ir.Location.name(name, context=module.context))
+    arguments = list(mlir.body(mlir.entry(module)).arguments)
+    for argument, known in zip_longest(reversed(arguments), reversed(lost)):
+        name = known or place_of(argument.location).name
+        if known or name in names:
+            argument.set_location(ir.Location.name(names.get(name, name), context=module.context))
     return compat.with_module(lowering, module)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import jax
@@ -17,16 +19,22 @@ from flax.nnx.transforms import compilation
 from hlosum.dialects import compat, effects
 from hlosum.frontends import paths
 from hlosum.frontends.frontend import Adapter, Call, Frontend, Function
+from hlosum.frontends.reach import reachable
 
 
 class _NNX(Frontend):
     def adapter(self, call: Call, jit_options: Mapping[str, Any]) -> Adapter | None:
         function = call.function
-        if not _is_jitted(function) or jit_options:
-            if not _has_state((call.args, call.kwargs)) or compat.is_jitted(function):
-                return None
-            function = nnx.jit(function, **(jit_options or _bound_settings(call)))
-        return Adapter(function.jitted_fn, partial(_calling, function))
+        if _is_jitted(function) and not jit_options:
+            return _adapter(function)
+        if compat.is_jitted(function):
+            return None
+        takes_state, options = _has_state((call.args, call.kwargs)), jit_options or _settings(call)
+        jit = nnx.jit if takes_state else jax.jit
+        if (takes_state or not call.bound) and (held := _held_state(call, partial(jit, **options))):
+            lent = nnx.jit(_taking(function, held), graph=True, graph_updates=False, **options)
+            return Adapter(lent.jitted_fn, lambda run: partial(_calling(lent, run), **held))
+        return _adapter(nnx.jit(function, **options)) if takes_state else None
 
     def unbound(self, function: Any) -> Call | None:
         if isinstance(function, nnx.Module):
@@ -115,7 +123,7 @@ def _has_state(tree: Any) -> bool:
     return any(map(_is_stateful, jax.tree.leaves(tree, is_leaf=_is_stateful)))
 
 
-def _bound_settings(call: Call) -> dict[str, Any]:
+def _settings(call: Call) -> dict[str, Any]:
     """What was bound and holds no array, such as `train=True`, stays a Python value."""
 
     def is_setting(value: Any) -> bool:
@@ -124,7 +132,62 @@ def _bound_settings(call: Call) -> dict[str, Any]:
 
     numbers = [i for i in call.bound if isinstance(i, int) and is_setting(call.args[i])]
     names = [k for k in call.bound if isinstance(k, str) and is_setting(call.kwargs[k])]
-    return {"static_argnums": numbers, "static_argnames": names}
+    return {"static_argnums": numbers, "static_argnames": names} if call.bound else {}
+
+
+def _held_state(call: Call, jit: Callable[[Function], Any]) -> dict[str, Any]:
+    """The models that a function reaches by itself, by name, if a jit cannot leave them so.
+
+    NNX empties a model that it fails to update, so the attempt is made on copies.
+    """
+    found = reachable(call.function, lambda x: isinstance(x, nnx.Pytree))
+    if not found:
+        return {}
+    models = [model for _, model in found]
+    try:
+        with _standing_for(models, nnx.clone(models)):
+            jit(call.function).trace(*call.args, **call.kwargs)
+    except Exception as error:
+        if FRONTEND.refusal(error):
+            taken = {*inspect.signature(call.function).parameters, *call.kwargs}
+            held: dict[str, Any] = {}
+            for name, model in found:
+                names = (f"{name}_{n}" if n else name for n in count())
+                held[next(x for x in names if x not in taken and x not in held)] = model
+            return held
+    return {}
+
+
+def _taking(function: Function, held: Mapping[str, Any]) -> Function:
+    """`function`, with the models that it holds as more keyword arguments."""
+
+    def lent(*args: Any, **kwargs: Any) -> Any:
+        with _standing_for(list(held.values()), [kwargs.pop(name) for name in held]):
+            return function(*args, **kwargs)
+
+    more = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in held]
+    parameters = [*inspect.signature(function).parameters.values(), *more]
+    signature = inspect.Signature(sorted(parameters, key=lambda each: each.kind))
+    vars(lent)["__signature__"] = signature
+    lent.__name__ = getattr(function, "__name__", type(function).__name__)
+    return lent
+
+
+@contextmanager
+def _standing_for(models: Sequence[Any], twins: Sequence[Any]) -> Iterator[None]:
+    """Each model has its twin's attributes for a while, and then its own again."""
+    own = [vars(model) for model in models]
+    try:
+        for model, twin in zip(models, twins, strict=True):
+            object.__setattr__(model, "__dict__", vars(twin))
+        yield
+    finally:
+        for model, attributes in zip(models, own, strict=True):
+            object.__setattr__(model, "__dict__", attributes)
+
+
+def _adapter(function: Any) -> Adapter:
+    return Adapter(function.jitted_fn, partial(_calling, function))
 
 
 def _calling(function: Any, run: Function) -> Function:

@@ -65,6 +65,14 @@ def test_a_function_takes_its_usual_arguments_which_have_their_names(way: str) -
     assert set(argument_names(trace)) == names
 
 
+def test_an_undecorated_function_is_filtered_if_its_model_has_settings() -> None:
+    def step(dropout: Any, activation: Any, x: Any) -> Any:
+        return dropout(activation(x))
+
+    dropout = eqx.nn.Dropout(inference=True)
+    assert hlosum.find_nan(step, dropout, jnp.log, -X).first.op == "stablehlo.log"
+
+
 def test_a_training_step_returns_its_model_and_names_the_optimizers_state() -> None:
     model, adam = Model(), optax.adam(0.1)
 

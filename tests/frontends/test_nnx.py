@@ -59,6 +59,15 @@ class Trainer(nnx.Module):
         return step(self.model, self.optimizer, tokens)
 
 
+class PlainTrainer:
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        self.model, self.optimizer, self.jitted = model, optimizer, nnx.jit(step)
+        self.unused = nnx.Linear(1, 1, rngs=nnx.Rngs(0), bias_init=lambda *_: jnp.full(1, jnp.nan))
+
+    def step(self, tokens: Any) -> Any:
+        return self.jitted(self.model, self.optimizer, tokens)
+
+
 def sharded(*state: Any) -> Any:
     whole = jax.sharding.make_single_device_sharding(jax.devices()[0])
     by_kind = nnx.StateSharding({nnx.BatchStat: whole, ...: whole})
@@ -76,6 +85,8 @@ WAYS = {
     "jit_partial": lambda *state: (nnx.jit_partial(step, *state, graph_updates=False), ()),
     "method": lambda *state: (Trainer(*state).step, ()),
     "StateSharding": sharded,
+    "closure": lambda model, optimizer: (lambda tokens: step(model, optimizer, tokens), ()),
+    "attributes": lambda *state: (PlainTrainer(*state).step, ()),
 }
 
 
@@ -101,7 +112,7 @@ def test_trace_updates_the_callers_state_and_names_it(way: str, after_two_steps:
     }
 
 
-@pytest.mark.parametrize("way", ["donated", "undecorated", "jit_partial"])
+@pytest.mark.parametrize("way", ["donated", "undecorated", "jit_partial", "attributes"])
 def test_a_verdict_examines_the_new_state_and_leaves_the_callers(way: str) -> None:
     function, args = WAYS[way](*(state := fresh()))
     state[0].table.embedding[...] *= 0  # the loss is 0, and its gradient NaN
@@ -143,9 +154,15 @@ def test_split_state_has_the_same_names() -> None:
     assert argument_names(trace) == ["state.table.embedding"]
 
 
-def test_a_step_that_closes_over_its_model_is_refused() -> None:
-    state = fresh()
-    before = values(*state)
+def test_a_model_that_is_only_read_or_never_used_is_no_result() -> None:
+    trainer = PlainTrainer(*fresh())
+    assert hlosum.find_nan(trainer.step, TOKENS).verdict == "clean"
+    _, trace = hlosum.trace(lambda tokens: trainer.model.table(tokens))(TOKENS)
+    assert argument_names(trace) == ["tokens"]
+
+
+def test_state_that_cannot_be_found_is_refused() -> None:
+    calls = nnx.BatchStat(jnp.zeros(()))
     with pytest.raises(hlosum.InputError, match="as arguments"):
-        hlosum.find_nan(lambda tokens: step(*state, tokens), TOKENS)
-    assert values(*state) == before
+        hlosum.find_nan(lambda x: calls.set_value(x), 1.0)
+    assert calls[...] == 0

@@ -55,6 +55,17 @@ def test_refs_are_results_and_stay_as_they_were(device: str | None) -> None:
     assert as_lists(subject_of(step, unused, x, passed).module()[1]) == [4, [1, 1], [1]]
 
 
+def test_arguments_keep_their_names_beside_refs() -> None:
+    closed = jax.new_ref(jnp.ones(2))
+
+    def step(unused: Any, passed: Any, x: Any) -> None:
+        jax.debug.callback(lambda: None, ordered=True)
+        passed[...] += x * closed[...]
+
+    _, trace = hlosum.trace(step)(1.0, jax.new_ref(jnp.ones(2)), jnp.ones(2))
+    assert [r.name for r in trace.records if r.op == "argument"] == ["passed", "x", ""]
+
+
 def test_a_donated_argument_outlives_every_run() -> None:
     x = jnp.ones(2)
     assert every_run(lambda x: x + 1, x, donate_argnums=0) == [[[2, 2]]] * 6
