@@ -28,6 +28,7 @@ from benchmarks import audit_faults
 from benchmarks.audit_faults import Fault
 
 QUESTIONS, RIGHT, SECONDS, TOKENS = 100, 0.95, 120, 128
+QUICK = {"xla_backend_optimization_level": 0}
 Question = tuple[str, Callable[[], tuple[bool, hlosum.Report]]]
 
 
@@ -60,7 +61,12 @@ def faulty() -> Iterator[Question]:
 
         args = model.weights, *models.batch(seed)
         wrong, right = (
-            np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.jit(version)(*args)[1])])
+            np.concatenate(
+                [
+                    np.ravel(x)
+                    for x in jax.tree.leaves(jax.jit(version, compiler_options=QUICK)(*args)[1])
+                ]
+            )
             for version in (step, partial(step, fixed=True))
         )
         if np.linalg.norm(wrong - right) <= fault.rtol * np.linalg.norm(right):

@@ -61,7 +61,7 @@ class Copy:
 
     def trace(self, options: Options) -> Trace:
         growing = Growing(Program(self._lowering, options, self._options), on_copies=True)
-        arguments = self._arguments(self._subject.module()[1])
+        arguments = self._arguments(self._subject.module()[1])  # on the host, so none is donated
         with self._running():
             return growing.run(lambda program: program.execute(arguments))[1]
 

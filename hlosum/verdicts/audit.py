@@ -152,9 +152,9 @@ def _spared(reference: Reference) -> Iterator[Note]:
         return
     results = reference.run(rounding=every)
     excess, worst = max((reference.excess(results, [i]), i) for i in range(len(results)))
-    if excess > _SPARED and reference.exact[worst].error(results[worst]).rms < 1e3:
-        error = statements.number(reference.exact[worst].error(results[worst]).size)
-        yield Detail.SPARED(result=reference.name(worst), error=error)
+    error = reference.exact[worst].error(results[worst])
+    if excess > _SPARED and worst not in reference.zeros:
+        yield Detail.SPARED(result=reference.name(worst), error=statements.number(error.rms))
 
 
 def _remarks(reference: Reference, *, errors: bool = True) -> Iterator[Note]:

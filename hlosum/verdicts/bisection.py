@@ -19,7 +19,7 @@ from hlosum.verdicts.audit import Audit, cleared, facts, reported, subject_of
 from hlosum.verdicts.auditing import changes, isolation, lines, search
 from hlosum.verdicts.auditing.changes import Change
 from hlosum.verdicts.auditing.reference import Reference
-from hlosum.verdicts.auditing.statements import Detail, Unknown, Why, Wrong
+from hlosum.verdicts.auditing.statements import Detail, Unknown, Wrong
 from hlosum.verdicts.auditing.trials import Trials
 
 _WORSE = 4
@@ -121,9 +121,8 @@ class _Bisection:
         fix = changes.applied(sorted(found or (), key=str), self._given)
         if not found or reference.excess(cured := trials.here(fix)) > 1:
             return cleared(reference, [Unknown.NOT_THE_COMPILER(**symptom)]).remarking(remarks)
-        finding = isolation.finding(reference) or isolation.at_result(
-            reference, "miscompile", Why.UPSTREAM()
-        )
+        finding = isolation.finding(reference, fix)
+        assert finding is not None  # the fix has just cured it
         remedy = lines.with_options(reference, fix, cured)
         remarks += [Detail.LEGAL()] * (finding.kind == "rounding")
         report = reported(reference, [finding._replace(remedy=remedy)]).remarking(remarks)

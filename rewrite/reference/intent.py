@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from hlosum.rewrite.reference.listing import Listing
 
 _MIXING = roles.named("xor rng_bit_generator")
-_LEAST_MULTIPLIER = 17
+_PLAIN = 16
+"""No hash multiplies by so little."""
 _MODES = {"drop", "clip", "fill", "CLIP", "FILL_OR_DROP"}
 _DROPPING = {
     *("nonzero", "flatnonzero", "argwhere", "repeat", "bincount", "compress", "extract", "place"),
@@ -36,21 +37,35 @@ def hashes(listing: Listing) -> list[int]:
     def same_type(source: int, user: int) -> bool:
         return listing.sites[source].dtype == listing.sites[user].dtype
 
+    def multiplier(site: int) -> int:
+        """The odd constant that a site multiplies by, or else 0."""
+        own = listing.sites[site]
+        factors = map(listing.splat, own.operands if own.origin.op == "stablehlo.multiply" else ())
+        return next((abs(f) for f in factors if f and abs(f) > _PLAIN and f % 2), 0)
+
+    def folds(site: int) -> bool:
+        """Rounding a quotient down takes a remainder too, but only to compare it with zero."""
+        name = listing.sites[site].origin.op
+        is_used = len(listing.downstream([site], same_type)) > 1 or site in listing.results
+        return name == "stablehlo.shift_right_arithmetic" or (
+            name == "stablehlo.remainder" and is_used
+        )
+
     def multiplies_to_mix(site: int) -> bool:
-        factors = [listing.splat(operand) for operand in listing.sites[site].operands]
-        if not any(f is not None and abs(f) >= _LEAST_MULTIPLIER and f % 2 for f in factors):
+        if not (factor := multiplier(site)):
             return False
-        if not listing.dtype(site).signed:
-            return True
         after = listing.downstream([site], same_type)
-        recurs = any(operand in after for operand in listing.sites[site].operands)
-        return recurs or any(listing.sites[i].origin.op == "stablehlo.remainder" for i in after)
+        return (
+            factor > (2**24 if listing.dtype(site).signed else 2**16)
+            or any(operand in after for operand in listing.sites[site].operands)
+            or any(multiplier(i) == factor or folds(i) for i in after - {site})
+        )
 
     sources = [
         site
         for site, op in listing.ops.items()
         if listing.sites[site].dtype in ("uint32", "int32")
-        and (op.name in _MIXING or (op.name == "stablehlo.multiply" and multiplies_to_mix(site)))
+        and (op.name in _MIXING or multiplies_to_mix(site))
     ]
 
     def still_bits(source: int, user: int) -> bool:

@@ -99,13 +99,17 @@ def compiler_options(listing: Listing, platform: str) -> dict[str, Any]:
     """Not the program's own, which may be what is wrong, and not what `XLA_FLAGS` may ask for."""
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if platform == "cpu":
-        options["xla_cpu_enable_fast_math"] = False
-        repeats = max(
-            (trips.trip_count(loop) or _UNKNOWN_TRIPS for loop in listing.loops), default=1
-        )
-        if sum(site.size * repeats ** (site.loop != NONE) for site in listing.sites) < _LITTLE_WORK:
-            options["xla_backend_optimization_level"] = 0
-    return options
+        options |= {"xla_cpu_enable_fast_math": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    return options | quick_options(listing, platform)
+
+
+def quick_options(listing: Listing, platform: str) -> dict[str, Any]:
+    """A small program is sooner run than optimised."""
+    repeats = max((trips.trip_count(loop) or _UNKNOWN_TRIPS for loop in listing.loops), default=1)
+    work = sum(site.size * repeats ** (site.loop != NONE) for site in listing.sites)
+    return (
+        {"xla_backend_optimization_level": 0} if platform == "cpu" and work < _LITTLE_WORK else {}
+    )
 
 
 def is_step(listing: Listing, site: int) -> bool:

@@ -15,11 +15,11 @@ from benchmarks.audit_faults import FAULTS
 from hlosum.dialects import hlo
 from hlosum.errors import InputError, LimitError
 from hlosum.formats import dtypes, limits
-from hlosum.running import copies
+from hlosum.running import copies, program
 from tests.conftest import devices
 
 bf16, f32 = jnp.bfloat16, jnp.float32
-QUICK = ("variance_in_one_pass", "running_total", "small_values_in_f16", "segment_dropped")
+QUICK = ("running_total", "segment_dropped")
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -91,6 +91,12 @@ def test_the_cast_is_blamed_and_not_the_cosine_where_the_loss_shows():
     assert "in float32" in report.causes[0].remedy
 
 
+@pytest.mark.cpu
+def test_digits_that_only_xla_kept_are_remarked_on():
+    report = hlosum.audit(lambda x: jnp.cos(x + jnp.arange(1024, dtype=bf16)), normal(1024))
+    assert report.verdict == "clean" and any("XLA kept" in note for note in report.notes)
+
+
 def test_a_gradient_that_underflows_inside_a_custom_vjp():
     @jax.custom_vjp
     def identity(x):
@@ -103,7 +109,12 @@ def test_a_gradient_that_underflows_inside_a_custom_vjp():
     identity.defvjp(lambda x: (x, None), backward)
     x = np.abs(normal(256)) + np.float32(np.arange(256) < 64) * 1e3
     report = hlosum.audit(jax.grad(lambda y, x: (identity(y) * x).sum() * 1e-10), x, x, rtol=0.01)
-    assert (kinds(report), report.first.line) == (["underflow"], line_of(backward, "float16"))
+    assert (kinds(report), report.first.dtype) == (["underflow"], "float16")
+    if jax.__version_info__ >= (
+        0,
+        12,
+    ):  # before, a backward rule's ops have the forward call's line
+        assert report.first.line == line_of(backward, "float16")
     assert "75% become zero" in report.causes[0].why
 
 
@@ -177,6 +188,10 @@ def test_a_wrap_is_named_with_its_trip():
     )  # fmt: skip
 
 
+def test_an_odd_stride_does_not_make_a_hash():
+    assert kinds(hlosum.audit(lambda row: row * 50257 // 128, np.int32(50_000))) == ["wrap"]
+
+
 def test_hashes_and_generators_may_wrap_and_so_may_a_sum_that_comes_back():
     def mixed(x, key):
         golden = x.astype(jnp.uint32) * jnp.uint32(2654435761)
@@ -239,31 +254,48 @@ def test_what_the_reference_cannot_settle_is_inconclusive():
 
 @pytest.fixture
 def bad_sine():
-    """XLA computes a cosine for a float32 sine, in modules of one name."""
+    """XLA computes a cosine for a sine, for the dtypes in the list, in modules of one name."""
+    affected = []
 
     def transform(proto):
-        module = hlo.PB.Module.FromString(proto)
+        module, types = hlo.PB.Module.FromString(proto), [dtypes.BY_NAME[n].hlo for n in affected]
         for computation in module.computations if "planted" in module.name else ():
             for op in computation.instructions:
-                if op.opcode == "sine" and op.shape.element_type == dtypes.BY_NAME["float32"].hlo:
+                if op.opcode == "sine" and op.shape.element_type in types:
                     op.opcode = "cosine"
         return module.SerializeToString()
 
     where = {"stage": xla.PipelineStage.PRE_SCHEDULER, "platforms": "cpu"}
     xla.register_hlo_module_transformation(transform, name="bad_sine", **where)
-    yield
+    yield affected
     xla.clear_hlo_module_transformation("bad_sine", **where)
+
+
+def planted(x):
+    h = jnp.tanh(x)
+    h = jnp.sin(h)
+    return h * h + x
 
 
 @pytest.mark.cpu
 def test_an_op_that_is_wrong_for_its_inputs_is_a_miscompile(bad_sine):
-    def planted(x):
-        h = jnp.tanh(x)
-        h = jnp.sin(h)
-        return h * h + x
-
+    bad_sine.append("float32")
     report = hlosum.audit(planted, normal(32))
     assert (kinds(report), report.first.op) == (["miscompile"], "stablehlo.sine")
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_so_is_one_that_a_library_gets_wrong_in_any_dtype(bad_sine, monkeypatch):
+    def compile(lowering, options, real=program._compile):
+        uses_library = "xla_cpu_experimental_ynn_fusion_type" not in options
+        bad_sine[:] = ["float32", "float64"] * uses_library
+        return real(lowering, options)
+
+    monkeypatch.setattr(program, "_compile", compile)
+    report = hlosum.audit(planted, normal(33))
+    assert (kinds(report), report.first.op) == (["miscompile"], "stablehlo.sine")
+    assert "compiler_options" in report.causes[0].remedy
 
 
 @pytest.mark.cpu

@@ -65,9 +65,8 @@ def test_an_option_of_the_users_is_undone_and_the_others_are_kept():
 
 @pytest.mark.slow
 def test_a_program_that_loses_its_own_digits_is_not_the_compilers_fault():
-    report = hlosum.bisect(lambda x: jnp.cos(x.astype(jnp.bfloat16).astype(x.dtype)), X * 1000 // 1)
-    assert report.verdict == "inconclusive" or report.fix == {"xla_allow_excess_precision": True}
-    assert report.fix is None
+    report = hlosum.bisect(lambda x: jnp.log(1 + x), X * 1e-7)
+    assert (report.verdict, report.fix) == ("inconclusive", None)
 
 
 @pytest.mark.slow

@@ -7,19 +7,21 @@ Nothing is observed while searching, so the faulty fusion stays as it is until i
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
+from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.notes import Note
 from hlosum.dialects import compat
 from hlosum.formats.dtypes import DType
-from hlosum.formats.options import Point
+from hlosum.formats.options import Options, Point
 from hlosum.rewrite.reference import numbers, remedies, roles
 from hlosum.rewrite.reference.measurements import Measure
 from hlosum.rewrite.reference.roles import Role
 from hlosum.rewrite.reference.widening import FLOAT32, FLOAT64
 from hlosum.running import xla_options
-from hlosum.verdicts.auditing import lines, rounding, search
+from hlosum.verdicts.auditing import changes, lines, rounding, search
 from hlosum.verdicts.auditing.observations import Finding, Observation, observe
 from hlosum.verdicts.auditing.reference import Reference
 from hlosum.verdicts.auditing.statements import Why
@@ -27,8 +29,8 @@ from hlosum.verdicts.auditing.statements import Why
 _LIBRARY_SUMS = roles.named("fft cholesky triangular_solve custom_call")
 
 
-def finding(reference: Reference) -> Finding | None:
-    """None if isolating every op is no cure either."""
+def finding(reference: Reference, cure: Mapping[str, Any] | None = None) -> Finding | None:
+    """None if nothing cures it. `cure` is a set of compiler options that is known to."""
     listing, worst = reference.listing, reference.failing[0]
     options = xla_options.strict(reference.subject.compiler_options)
 
@@ -46,8 +48,13 @@ def finding(reference: Reference) -> Finding | None:
     every = lines.by_line(reference, computed, int)[::-1]
     before = reference.errors[worst].rms
     if not (every and cures(every)):
-        chaotic = is_sensitive(reference)
-        return at_result(reference, "rounding", Why.CHAOTIC()) if chaotic else None
+        if is_sensitive(reference):
+            return _at_result(reference, "rounding", Why.CHAOTIC())
+        given, cautious = (
+            reference.subject.compiler_options,
+            changes.cautious(reference.subject.platform),
+        )
+        return _by_options(reference, cure or changes.applied(cautious, given))
     line, *others = search.fewest(every, cures)
     kinds: dict[object, list[int]] = {}
     for site in line:
@@ -74,7 +81,21 @@ def finding(reference: Reference) -> Finding | None:
     return Finding(kind, point, why, worst, before, remedy, others=further)
 
 
-def at_result(reference: Reference, kind: str, why: Note) -> Finding:
+def _by_options(reference: Reference, options: Mapping[str, Any]) -> Finding | None:
+    """An op that is wrong on its own and in any type differs when compiled another way."""
+    other = reference.copy(reference.module, "trying other options", options)
+    if reference.excess(results := other.results()) > 1:
+        return None
+    remedy, worst = lines.with_options(reference, options, results), reference.failing[0]
+    ours, theirs = reference.subject.observed(Options())()[1], other.trace(Options())
+    found = _at_result(reference, "miscompile", Why.UPSTREAM())._replace(remedy=remedy)
+    if (first := diff(ours, theirs, rtol=reference.allowed[worst] or None).first) is None:
+        return found
+    point = Point(first.site, first.iteration, first.device)
+    return found._replace(point=point, why=Why.ALONE(dtype=first.dtype), confirmed=True)
+
+
+def _at_result(reference: Reference, kind: str, why: Note) -> Finding:
     worst = reference.failing[0]
     error = reference.errors[worst].rms
     return Finding(kind, Point(reference.sites[worst]), why, worst, error, confirmed=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hlosum.analysis.notes import Note
 from hlosum.formats.options import Options, Point
-from hlosum.rewrite.reference import measurements
+from hlosum.rewrite.reference import measurements, simulation
 from hlosum.rewrite.reference.measurements import Measure
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace
@@ -50,7 +50,11 @@ def observe(
 ) -> list[Observation]:
     """In the order in which they ran."""
     module = measurements.measured(reference.module, sites, indexing)
-    copy = reference.copy(module, "measuring single ops")
+    subject = reference.subject
+    options = subject.compiler_options | simulation.quick_options(
+        reference.listing, subject.platform
+    )
+    copy = reference.copy(module, "measuring single ops", options)
     values: dict[Point, dict[Measure, float]] = defaultdict(dict)
     for record in copy.trace(Options(include=f"name:{measurements.PREFIX}")).records:
         if measurements.PREFIX in record.name:
