@@ -15,6 +15,7 @@ import numpy as np
 
 from hlosum.analysis import ops
 from hlosum.formats.sites import NONE, Kind, Site, SiteTable
+from hlosum.traces.builder import EAGER
 from hlosum.traces.columns import Ints
 
 Label = Callable[[Site], Hashable]
@@ -30,11 +31,19 @@ def same_program(a: SiteTable, b: SiteTable) -> bool:
     )
 
 
+def is_foreign(a: SiteTable, b: SiteTable) -> bool:
+    """Whether only one is of a compiled program, so that their ops have nothing in common."""
+    return a.fingerprint.startswith(EAGER) != b.fingerprint.startswith(EAGER)
+
+
 def align(a: SiteTable, b: SiteTable) -> Ints:
     """For each site of `a`, its site in `b`, or `NONE`."""
     if same_program(a, b):
         return np.arange(len(a.sites))
     pairing = _Pairing(a, b)
+    if is_foreign(a, b):
+        pairing.results()
+        return np.array(pairing.forward, np.int64)
     pairing.arguments()
     if a.level != b.level:
         pairing.results()

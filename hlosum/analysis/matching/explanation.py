@@ -1,0 +1,254 @@
+"""From two sides' frontiers to a cause: the weights first, then masks and layouts, then the op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from hlosum.analysis import wording
+from hlosum.analysis.diff.estimate import Tolerance
+from hlosum.analysis.matching.frontier import Frontier, steadiest
+from hlosum.analysis.matching.notes import Matching, Why
+from hlosum.analysis.matching.partners import CORRELATED, partners, sketch_distance
+from hlosum.analysis.matching.values import Values
+from hlosum.analysis.notes import Note
+from hlosum.analysis.report import Cause
+from hlosum.formats.sites import ARGUMENT, Origin
+from hlosum.traces.part import Part
+
+_NEXT, _SUSPECTS, _NEARBY = 16, 64, 40
+"""How many of b's first values may be the counterpart; of a's, suspects; and how many values back
+a weight that was never loaded is looked for."""
+
+
+class Match:
+    """Two runs, with their values paired."""
+
+    def __init__(self, a: Part, b: Part, tolerance: Tolerance) -> None:
+        self.a, self.b = Values(a), Values(b)
+        self.of_a, self.of_b = partners(self.a, self.b)
+        rounding = max(self.a.rounding, self.b.rounding)
+        sizes = [size for size in self.a.columns.rms[self.a.results] if size > 0]
+        self.allowed = tolerance.rtol + tolerance.atol / max(sizes, default=1)
+        """The tolerance, as a relative error."""
+        self.least = max(self.allowed / 100, min(4 * rounding, 1e-6), rounding / 4, 1e-15)
+        """Distances below this are taken for rounding."""
+
+    def parting(self, ours: Sequence[int], theirs: Sequence[int]) -> Parting:
+        """From the values of each side that are known to be wrong."""
+        a = steadiest(self.a, self.of_a, self.least, ours)
+        return Parting(a, Frontier(self.b, self.of_b, a.threshold, theirs))
+
+    def remarks(self, threshold: float) -> Iterator[Note]:
+        able = self.a.telling & self.a.computes
+        found = able & (self.of_a.distance <= threshold)
+        yield Matching.BY_VALUE(ours=int(found.sum()), all=int(able.sum()))
+        for side, v, others in (("a", self.a, self.of_a), ("b", self.b, self.of_b)):
+            lone = np.flatnonzero(v.given & v.telling & (others.distance > threshold))
+            if len(lone):
+                names = wording.listed(named(v, each) for each in lone)
+                yield Matching.WEIGHTS(side=side, names=names)
+
+
+def named(values: Values, value: int) -> str:
+    """An argument's name; or else the op, its line and its module."""
+    origin = values.site_of(value).origin
+    if origin.name and (origin.op == ARGUMENT or not origin.file):
+        return origin.name
+    return wording.place(origin) + (f" ({origin.name})" if origin.name else "")
+
+
+class Parting:
+    """`first` is the first value that `a` computes past the frontier."""
+
+    def __init__(self, a: Frontier, b: Frontier) -> None:
+        self.ours, self.theirs, self.a, self.b = a, b, a.values, b.values
+
+    @property
+    def first(self) -> int:
+        return self.ours.candidates[0]
+
+    @cached_property
+    def _inputs(self) -> list[int]:
+        return self.ours.inputs(self.first)
+
+    def _shared(self, other: int) -> int:
+        """How many of `first`'s inputs a value of b is computed from too."""
+        labels = self.theirs.partners.contents
+        inputs = set(labels[self.theirs.inputs(other)].tolist())
+        return len(inputs.intersection(labels[self.ours.partners.other[self._inputs]].tolist()))
+
+    @cached_property
+    def other(self) -> int:
+        """The value of b that is likeliest to play `first`'s part."""
+        return max(
+            self.theirs.candidates[:_NEXT],
+            key=lambda j: (min(self._shared(j), 1), self.b.size[j] == self.a.size[self.first]),
+        )
+
+    @cached_property
+    def _feeding(self) -> tuple[list[int], list[int]]:
+        theirs = self.theirs.feeding([self.other, *self.theirs.candidates[:2]])
+        return self.ours.feeding([self.first]), theirs
+
+    def weights(self, frontier: Frontier, value: int) -> list[int]:
+        """The inputs and weights that reach a value unchanged, but for their layout."""
+        v = frontier.values
+        return [
+            each for each in v.behind([value], ~v.computes) if v.given[each] and v.telling[each]
+        ]
+
+    def square_weights(self) -> list[tuple[int, tuple[int, int]]]:
+        """Those of `first` that would fit with two axes swapped, and the axes."""
+        return [
+            (i, (first, second))
+            for i in self.weights(self.ours, self.first)
+            for (first, m), (second, n) in combinations(enumerate(self.a.site_of(i).shape), 2)
+            if m == n > 1
+        ]
+
+    def gained(self, again: Match, given: int) -> int:
+        """How many more of b's values a repaired run reproduces, besides the one it was given."""
+        labels, agree = again.of_b.contents, again.of_b.distance <= self.ours.threshold
+        agree &= self.theirs.astray & self.b.telling & self.b.computes
+        return len(set(labels[agree].tolist()) - {labels[given]})
+
+    def cause(self) -> Cause | None:
+        if not (self.ours.candidates and self.theirs.candidates):
+            return None
+        return self._weight() or self._piece() or self._order() or self._op()
+
+    def _cause(self, kind: str, i: int, j: int, why: Iterable[Note], others: list[int]) -> Cause:
+        record, found = self.a.record_of(i), self.ours.partners
+        lines: dict[tuple[str, int], Origin] = {}
+        for origin in (self.a.site_of(each).origin for each in others):
+            if origin.file and (origin.file, origin.line) != (record.file, record.line):
+                lines.setdefault((origin.file, origin.line), origin)
+        error = float(found.distance[i]) if found.sketched[i] and not self.ours.near[i] else None
+        return Cause(
+            kind, record, " ".join(map(str, why)), self.b.record_of(j), self.a.table.name,
+            error=error, suspects=tuple(lines.values())[:_SUSPECTS],
+        )  # fmt: skip
+
+    def _weight(self) -> Cause | None:
+        """One that b uses here and a lacks, if a has another in its place."""
+        theirs = next((j for j in self._feeding[1] if self.b.given[j]), None)
+        if theirs is None:
+            return None
+        lone = self.a.given & ~self.ours.agrees
+        ours = [i for i in self._feeding[0] if lone[i]]
+        ours.sort(key=lambda i: self.a.size[i] != self.b.size[theirs])
+        # Zeros or ones that were never overwritten leave no trace in the values after them.
+        behind = zip(self.a.behind([self.first], ~self.a.given), range(_NEARBY), strict=False)
+        ours += [i for i, _ in behind if lone[i] and self.a.size[i] == self.b.size[theirs]]
+        return self.at_weight(ours[0], theirs) if ours else None
+
+    def at_weight(self, i: int, j: int) -> Cause:
+        """An argument has no line of its own, so it takes that of the op that uses it."""
+        why = Why.WEIGHT_DIFFERS(ours=named(self.a, i), theirs=named(self.b, j))
+        cause, reached, user = self._cause("argument", i, j, [why], []), {i}, self.first
+        for user in range(i, self.first + 1):
+            if not reached.isdisjoint(self.a.operands[user]):
+                if self.a.computes[user]:
+                    break
+                reached.add(user)
+        _, _, file, line, text = self.a.site_of(user).origin
+        record = replace(cause.record, file=file or None, line=line or None, text=text)
+        return replace(cause, record=record)
+
+    def _piece(self) -> Cause | None:
+        """A mask, a slice or a padded array, where b has another of that size."""
+        a, b = self.a, self.b
+
+        def pieces(v: Values, feeding: list[int]) -> list[int]:
+            made = [i for i in feeding if v.recorded[i] and not (v.rearranges[i] or v.given[i])]
+            return [i for i in reversed(made) if v.size[i] > 1 and (v.is_mask[i] or v.telling[i])]
+
+        for i in pieces(a, self._feeding[0]):
+            for j in pieces(b, self._feeding[1]):
+                if (a.size[i], a.is_mask[i]) == (b.size[j], b.is_mask[j]):
+                    others = [*self.ours.feeding([i]), self.first]
+                    return self._cause("op", i, j, [Why.OTHER_PIECE()], others)
+        return None
+
+    @cached_property
+    def _rearranged(self) -> list[int]:
+        """What moved the elements of `first`'s inputs about, since they were computed."""
+        moved = ~self.a.computes & ~self.a.given
+        return sorted(i for i in self.a.behind([self.first], moved) if moved[i])
+
+    def _layouts(self, i: int) -> dict[int, bool]:
+        """The values of b with its contents and its shape, and whether the order is the same."""
+        if not self.ours.agrees[i] or self.ours.partners.stacked[i]:
+            return {}
+        labels = self.theirs.partners.contents
+        alike = np.flatnonzero(labels == labels[self.ours.partners.other[i]])[:_NEARBY]
+        close = sketch_distance(self.a, i, self.b, alike) < CORRELATED
+        shaped = zip(alike.tolist(), close.tolist(), strict=True)
+        return {j: same for j, same in shaped if self.b.shape(j) == self.a.shape(i)}
+
+    def _order(self) -> Cause | None:
+        """A reshape where a transpose was needed. Two axes of one size leave it open."""
+        for i in [*self._rearranged[-_NEARBY:], self.first]:
+            shape, layouts = self.a.shape(i), self._layouts(i)
+            moved = self.a.rearranges[i] and self.ours.partners.sketched[i]
+            if moved and layouts and not any(layouts.values()) and len(set(shape)) == len(shape):
+                others = [*self._rearranged[-_NEARBY:], self.first]
+                return self._cause("op", i, min(layouts), [Why.OTHER_ORDER()], others)
+        return None
+
+    def _op(self) -> Cause:
+        first, other, gap = self.first, self.other, self._gap()
+        why = [Why.NO_PARTNER() if self.a.computes[first] else Why.RETURNED(), *self._on_weights()]
+        checked = [i for i in self._rearranged[-_NEARBY:] if any(self._layouts(i).values())]
+        cleared = {*checked, *self.a.behind(checked, ~self.a.computes)}
+        moved = [i for i in self._rearranged if i not in cleared and self.a.telling[i]]
+        feeding = [i for i in self._feeding[0] if self.a.computes[i] and self.a.size[i] > 1]
+        wide = self._cause("op", first, other, why, gap).suspects
+        why += [Why.WIDE()] * bool(wide)
+        return self._cause("op", first, other, why, gap + feeding + moved)
+
+    def _gap(self) -> list[int]:
+        """The values up to the first that is seen to differ from a counterpart in b."""
+        inputs = len(set(self.ours.partners.contents[self._inputs].tolist()))
+        alike = self.a.size[self.first] == self.b.size[self.other] and self.b.computes[self.other]
+        if alike and 0 < self._shared(self.other) == inputs:
+            return []
+        found, gap, near = self.ours.partners, [], self.theirs.candidates[:_NEXT]
+        for value in self.ours.candidates:
+            gap.append(value)
+            if found.sketched[value] and found.other[value] in near:
+                break
+        return gap
+
+    def _on_weights(self) -> Iterator[Note]:
+        a, b = self.a, self.b
+        for j in [j for j in self._feeding[1] if b.given[j]][:1]:
+            yield Why.WEIGHT_MISSING(theirs=named(b, j))
+        labels, held = self.theirs.partners.contents, self.ours.partners.other
+        theirs = self.weights(self.theirs, self.other)
+        for i in self.weights(self.ours, self.first):
+            alike = [j for j in theirs if b.size[j] == a.size[i]]
+            if not (alike and self.ours.agrees[i]):
+                continue
+            same = [j for j in alike if labels[j] == labels[held[i]]]
+            if not same:
+                names = named(a, i), named(b, held[i]), named(b, alike[0])
+                yield Why.OTHER_WEIGHT(ours=names[0], held=names[1], theirs=names[2])
+            elif len(set(a.shape(i))) < len(a.shape(i)):
+                yield Why.SAME_WEIGHT(ours=named(a, i), theirs=named(b, same[0]))
+
+    def remarks(self, cause: Cause) -> Iterator[Note]:
+        """The frontier on both sides."""
+        found = self.ours.partners
+        for i in self._inputs[::-1][:3]:
+            yield Matching.LAST(ours=named(self.a, i), theirs=named(self.b, found.other[i]))
+        if cause.other and cause.other.file and cause.kind == "op":
+            module = f" ({cause.other.name})" if cause.other.name else ""
+            yield Matching.OTHER(theirs=wording.moment(cause.other) + module)
+        if cause.record.iteration and found.stacked[self._inputs].any():
+            yield Matching.STACKED()

@@ -1,0 +1,95 @@
+"""Choosing between the pairs that structure gives and those that contents do.
+
+Alike programs are paired site by site, which is exact to the bit. Elsewhere the structure is only
+a hint: its culprit stands unless contents pair values that it could not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from hlosum.analysis import ops, wording
+from hlosum.analysis.diff.align import is_foreign
+from hlosum.analysis.diff.pairs import Pairs
+from hlosum.analysis.matching.explanation import Match, Parting
+from hlosum.analysis.notes import Remark, Symptom
+from hlosum.analysis.report import Report
+from hlosum.formats import log
+from hlosum.formats.sites import NONE
+
+_ALIKE = 0.9
+"""The share of both programs' ops that must have a partner of the same shape."""
+_OF_STRUCTURE = (Remark.UNMATCHED, Remark.BY_STATISTICS, Remark.CORNERS, Remark.ROUNDING)
+
+
+def reviewed(report: Report, differing: Collection[int]) -> Report:
+    """`differing` has the positions of the results that differ, in the culprit's execution."""
+    if not (report.symptom and differing and report.a and report.b):
+        return report
+    pairs = report.culprit_pairs()
+    if pairs is None or not _can_match(pairs) or _alike(pairs):
+        return report
+    match = Match(pairs.part_a, pairs.part_b, pairs.tolerance)
+    parting = at_results(match, differing)
+    if report.causes and not _finds_more(pairs, parting):
+        return report
+    return blamed(report, match, parting)
+
+
+def at_results(match: Match, differing: Collection[int]) -> Parting:
+    ours, theirs = (
+        [value for position, value in enumerate(side.results) if position in differing]
+        for side in (match.a, match.b)
+    )
+    return match.parting(ours, theirs or match.b.results)
+
+
+def blamed(report: Report, match: Match, parting: Parting) -> Report:
+    """The report with the cause at the frontier, if there is one."""
+    if (cause := parting.cause()) is None:
+        return report
+    assert report.symptom is not None
+    symptom = Symptom.PARTED(
+        beyond=" beyond the tolerance" * bool(match.allowed),
+        where=wording.moment(cause.record),
+        when=dict(report.symptom.facts).get("when", ""),
+    )
+    kept = [note for note in report.remarks if note.kind not in _OF_STRUCTURE]
+    remarks = (*parting.remarks(cause), *match.remarks(parting.ours.threshold), *kept)
+    return replace(
+        report, symptom=symptom, causes=[cause], remarks=remarks, alternatives=(), more_causes=0,
+        following=0, first_difference=None, jump=None,
+    )  # fmt: skip
+
+
+def _can_match(pairs: Pairs) -> bool:
+    alignment = pairs.alignment
+    if alignment.same_program or alignment.cropped or pairs.part_a.lost or pairs.part_b.lost:
+        return False
+    return all(
+        table.level == "op" and table.rows is log.CURRENT and not table.column("per_device").any()
+        for table in (alignment.a, alignment.b)
+    )
+
+
+def _alike(pairs: Pairs) -> bool:
+    a, b, sites = pairs.alignment.a, pairs.alignment.b, pairs.alignment.sites
+    ours, theirs = (
+        [i for i, site in enumerate(table.sites) if site.operands and not ops.is_plumbing(site)]
+        for table in (a, b)
+    )
+    paired = sum(sites[i] != NONE and a.sites[i].shape == b.sites[sites[i]].shape for i in ours)
+    return bool(paired >= _ALIKE * max(len(ours), len(theirs))) and not is_foreign(a, b)
+
+
+def _finds_more(pairs: Pairs, parting: Parting) -> bool:
+    a, frontier = parting.a, parting.ours
+    if is_foreign(a.table, parting.b.table) or a.table.depth.max() != parting.b.table.depth.max():
+        return True
+    paired = np.zeros(len(pairs.columns_a), bool)
+    paired[pairs.index_a[pairs.error <= 4 * frontier.threshold]] = True
+    made = a.computes | a.given
+    return bool((frontier.agrees & made & a.telling & ~paired[a.record]).any())
