@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import hlosum
 from hlosum.formats import dtypes, log, reference
 from hlosum.gpu_runtime import known_answer
 from tests import values
+from tests.conftest import devices
 
 F32 = dtypes.BY_NAME["float32"]
 WAYS = [
@@ -49,6 +51,27 @@ def test_every_dtype(dtype, way):
     arrays[1][::3, ::2] = 0 * arrays[1][::3, ::2] if dtype.mantissa != 0 else 1  # of either sign
     for i, row in enumerate(rows_of(arrays, way)):
         values.assert_same_row(row, reference.measure(arrays[i]), sketch=i == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", values.KNOWN, ids=lambda dtype: dtype.name)
+def test_every_dtype_transposed_in_shards_that_cut_rows(dtype):
+    if not xla_has(dtype):
+        pytest.skip("this XLA cannot hold it")
+    assert_shards_add_up(dtype, None)
+
+
+def assert_shards_add_up(dtype, lower):
+    x = values.moderate(dtype, (19, 2 * 44))
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,), devices=devices(2))
+    with jax.enable_x64(True):
+        split = jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=jax.NamedSharding(mesh, P(None, "a"))
+        )
+        lowered = jax.jit(lambda x: x.T).lower(split)
+    (part,) = hlosum.run(lowered, [x], lower=lower, plain=False)[1].parts
+    for row, array in zip(part.rows, (x, x.T), strict=True):
+        values.assert_same_row(row, reference.measure(array), sketch=True)
 
 
 @pytest.mark.core
