@@ -134,6 +134,9 @@ class _Sequence:
 
     def _tap(self, tap: Tap) -> None:
         buffer: Buffer = tap.value
+        if buffer.shape.element_type == hlo.TUPLE:  # a loop's one array, which the log has joined
+            buffer = buffer._replace(path=(0,), shape=buffer.shape.tuple_shapes[0])
+            tap = tap._replace(value=buffer)
         options, table = self._emitter.survey.options, self._emitter.table
         value, shape = buffer.instruction, buffer.shape
         for index in buffer.path:

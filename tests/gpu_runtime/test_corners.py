@@ -241,4 +241,5 @@ def test_a_corner(name, level):
             np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 1e-4, 1e-5)
     assert set(checksums) <= {record.checksum for record in trace.records}
     assert trace.complete
-    assert hlosum.diff(trace, again).verdict == "same"
+    unread = name == "host_out"  # a result in host memory has no record
+    assert hlosum.diff(trace, again).verdict == ("inconclusive" if unread else "same")
