@@ -127,6 +127,8 @@ class Blame:
             cause = self._skipped_rounding(pair, inputs[0])
         else:
             cause = proved("op", "Its inputs match and its result does not.", inputs_matched=True)
+        if cause.record.fused and (edit := self._kernel_edit(pair, cause)):
+            return edit
         if self._recompiled and cause.record.fused and not flipped:
             return replace(cause, record=best_line(cause.record, _ROUNDS_DIFFERENTLY))
         return cause
@@ -183,12 +185,13 @@ class Blame:
         table = self.pairs.alignment.a
         numbers = sorted({number for number, _ in passed})
         return tuple(
-            site.origin
+            origin
             for number in numbers
             if (site := self._sites[number]).kind == Kind.VALUE
             and (site.dtype or not table.measured)
             and not ops.is_plumbing(site)
             and not ops.is_literal(table, number)
+            for origin in site.fused or (site.origin,)
         )
 
     def _recomputed(self, site: Site) -> tuple[Origin, ...]:
@@ -227,10 +230,7 @@ class Blame:
         parts, own = (pairs.part_a, pairs.part_b), (pairs.index_a[pair], pairs.index_b[pair])
         regions, values = [], []
         for side, flow in enumerate(self._flows):
-            inputs, passed = flow.upstream(
-                flow.node(own[side]),
-                lambda i, side=side: pairs.of_record(i, in_b=bool(side)) is not None,  # type: ignore[misc]
-            )
+            inputs, passed = flow.upstream(flow.node(own[side]), partial(self._is_paired, side))
             region = [i for i in map(flow.index, passed) if i is not None]
             regions.append([i for i in region if not self._paired[side][flow.columns.site[i]]])
             values.append(set(flow.columns.take(inputs + region).checksum.tolist()))
@@ -267,6 +267,33 @@ class Blame:
             if not pairs.unequal[inputs].any() and (pairs.how[inputs] == BITS).all():
                 return self.at(pair, "edit", "The programs give this op different operands.")
         return None
+
+    def _kernel_edit(self, pair: int, cause: Cause) -> Cause | None:
+        """An op that only one program has, in this kernel or in unmatched ones just before it."""
+        pairs = self.pairs
+        a, b = pairs.alignment.a, pairs.alignment.b
+        if a.fingerprint == b.fingerprint or a.level != b.level or cause.other is None:
+            return None
+        inside = []
+        for side, index in enumerate((pairs.index_a[pair], pairs.index_b[pair])):
+            flow = self._flows[side]
+            node = flow.node(index)
+            passed = flow.upstream(node, partial(self._is_paired, side))[1]
+            origins = (op for n, _ in sorted([node, *passed]) for op in flow.sites[n].fused)
+            inside.append({(op.op, op.text, op.name.partition("/")[2]): op for op in origins if op.file})
+        for side, record in ((1, cause.other), (0, cause.record)):
+            only = [op for key, op in inside[side].items() if key not in inside[1 - side]]
+            if only := [op for op in only if ops.plain(op.op) not in ops.MOVING]:
+                why = f"Only program {'ab'[side]} has this {only[0].op}, in or before this kernel."
+                return replace(
+                    cause, kind="edit", record=placed_at(record, only[0]), other=None, why=why,
+                    certain=False, suspects=(*only[1:], *cause.suspects), in_b=bool(side),
+                    shows_at=_both(cause),
+                )  # fmt: skip
+        return None
+
+    def _is_paired(self, side: int, index: int) -> bool:
+        return self.pairs.of_record(index, in_b=bool(side)) is not None
 
     @cached_property
     def _paired(self) -> tuple[Any, Any]:
