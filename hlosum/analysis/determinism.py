@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from hlosum import progress
 from hlosum.analysis import evidence, executions, ops, wording
-from hlosum.analysis.diff.blame import best_line
+from hlosum.analysis.diff.sides import best_line
 from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution

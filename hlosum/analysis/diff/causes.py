@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlosum.analysis.diff import roots
+from hlosum.analysis.diff import roots, rounding
 from hlosum.analysis.diff.blame import Blame
 from hlosum.analysis.diff.estimate import Mask
 from hlosum.analysis.diff.pairs import Pairs
@@ -72,7 +72,7 @@ class Divergence:
                 continue
             with self._visit(*parts) as pairs:
                 blame, site = Blame(pairs, recompiled=self._recompiled), pairs.columns_a.site
-                jump = blame.jump(upstream if self._tolerance else np.ones_like(upstream))
+                jump = rounding.jump(blame, upstream if self._tolerance else np.ones_like(upstream))
                 if self._tolerance:
                     crossed = [i for i in crossings.on(device).tolist() if loud[site[i]]]
                     ranks = self._ranks(blame, own.tolist(), crossed, jump, upstream)
@@ -112,10 +112,10 @@ class Divergence:
         causes, jump = [each.cause for each in best], jumps[device]
         if self._tolerance and found and found[0].rank == ORIGIN and jump:
             causes = [_or_else(cause, jump) for cause in causes]
-        rounding = bool(best) and jump is None and all(each.is_rounding for each in best)
+        slight = bool(best) and jump is None and all(each.is_rounding for each in best)
         others = [each.cause for each in found[len(best) :]]
         more += len(causes[CAUSES:])
-        return Causes(causes[:CAUSES], more, others, jump, self.parts[device], rounding)
+        return Causes(causes[:CAUSES], more, others, jump, self.parts[device], slight)
 
 
 def _explained(blame: Blame, ranks: dict[int, int], device: int) -> Iterator[Candidate]:
@@ -123,9 +123,9 @@ def _explained(blame: Blame, ranks: dict[int, int], device: int) -> Iterator[Can
         cause = blame.explain(index, decode=n < _DECODED)
         if cause.record.device is not None:
             cause = replace(cause, devices=(cause.record.device,))
-        rounding = cause.bit is None and cause.kind == "op"
-        rounding = rounding and blame.is_rounding(int(blame.pairs.index_a.searchsorted(index)))
-        yield Candidate(rank, index, cause, device, rounding)
+        slight = cause.bit is None and cause.kind == "op"
+        slight = slight and blame.is_rounding(int(blame.pairs.index_a.searchsorted(index)))
+        yield Candidate(rank, index, cause, device, slight)
 
 
 def _jump(blame: Blame, index: int) -> Cause:

@@ -13,12 +13,13 @@ import numpy as np
 from hlosum import progress
 from hlosum.analysis import evidence, executions, wording
 from hlosum.analysis.diff import results, setups
-from hlosum.analysis.diff.blame import Blame
 from hlosum.analysis.diff.causes import Divergence
 from hlosum.analysis.diff.estimate import Tolerance
 from hlosum.analysis.diff.mispairs import mispaired
 from hlosum.analysis.diff.pairs import BITS, Alignment, Pairs
 from hlosum.analysis.diff.results import Judge, Outcome
+from hlosum.analysis.diff.setups import SetUps
+from hlosum.analysis.diff.sides import Sides
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
@@ -26,7 +27,6 @@ from hlosum.analysis.report import Asks, Cause, Coverage, Report
 from hlosum.analysis.wording import count
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
-from hlosum.formats.options import Options
 from hlosum.formats.sites import SiteTable
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
@@ -68,10 +68,9 @@ class Diff:
     ) -> None:
         self.a, self.b, self.tolerance, self._real = a, b, tolerance, real
         self._results_decide = results_decide or bool(tolerance)
-        self._pairing, self._changes = executions.paired(a, b), setups.changes(a, b)
+        self._pairing, self._setups = executions.paired(a, b), SetUps(a, b)
         self._alignments: dict[tuple[SiteTable, SiteTable, bool], Alignment] = {}
-        self._options, self._all_recorded = cache(Options.from_json), cache(results.all_recorded)
-        self._fuse_alike = cache(setups.fuse_alike)
+        self._all_recorded = cache(results.all_recorded)
         self._tally: Counter[str] = Counter()
         self._first_bits: Cause | None = None
         self._shown: tuple[Alignment, Part, Part] | None = None
@@ -151,8 +150,8 @@ class Diff:
             with self._visiting(a, b):
                 yield self._pairs(alignment, a, b)
 
-        judge = Judge(alignment, self.tolerance, setups.own_kernels(self.a, self.b))
-        divergence = Divergence(visit, recompiled=self._recompiled(alignment))
+        judge = Judge(alignment, self.tolerance, self._setups.own_kernels)
+        divergence = Divergence(visit, recompiled=self._setups.recompiled(alignment))
         observed, inner, unplaced = Outcome(), Outcome(), None
         if alignment.pieces and len(parts) < max(len(ours), len(theirs)):
             observed = Outcome(gaps=(Gap.DEVICES(),))
@@ -166,14 +165,20 @@ class Diff:
                 if pairs is not None and pairs.unequal.any():
                     divergence.add(pairs)
         real = self._real or self._plain(judge, ours[0], theirs[0])
-        outcome = self._judged(alignment, real, observed)
+        outcome = self._real or self._setups.judged(
+            alignment, real, observed, results_decide=self._results_decide
+        )
         fails = outcome.fails
         if not (self._results_decide or alignment.other_sizes):
             outcome, fails = outcome | inner, bool(fails or divergence.parts or unplaced)
         if not fails:
             return Report(Asks.SAMENESS), outcome
         report = self._explain(alignment, ours, divergence, outcome, observed, unplaced)
-        if report.first and self._observed_apart(alignment) and _may_be_observing(report, real):
+        if (
+            report.first
+            and self._setups.observed_apart(alignment)
+            and _may_be_observing(report, real)
+        ):
             gap = Gap.OBSERVED_APART(where=wording.moment(report.first))
             return Report(Asks.SAMENESS), real or Outcome(gaps=(gap,))
         return report, outcome
@@ -201,8 +206,9 @@ class Diff:
             differing=int(np.count_nonzero(pairs.differs)),
         )  # fmt: skip
         if self.tolerance and not self._first_bits and pairs.unequal.any():
-            blame = Blame(pairs, recompiled=False)
-            self._first_bits = blame.at(int(pairs.unequal.argmax()), "op", "Its bits differ.")
+            self._first_bits = Sides(pairs).at(
+                int(pairs.unequal.argmax()), "op", "Its bits differ."
+            )
         if lost or not a.table.measured:
             return Outcome(gaps=lost), pairs
         return judge(results.observed(a), results.observed(b)) | Outcome(gaps=unseen), pairs
@@ -213,32 +219,6 @@ class Diff:
         with self._visiting(a, b):
             ours, theirs = results.plain(a), results.plain(b)
             return ours and theirs and judge(ours, theirs)
-
-    def _judged(self, alignment: Alignment, real: Outcome | None, observed: Outcome) -> Outcome:
-        """The real programs are the judge. A planted fault is only in the observed one."""
-        a, b = alignment.a, alignment.b
-        if real is None:
-            hidden = "op" in (a.level, b.level) and (self._changes or not self._fuse_alike(a, b))
-            return observed | Outcome(gaps=(Gap.NO_PLAIN(),) * bool(hidden))
-        ours, theirs = self._options(a.options), self._options(b.options)
-        faithful = not (ours.fault or theirs.fault) and ours.strict == theirs.strict
-        return real if real is self._real or (faithful and self.tolerance) else real | observed
-
-    def _recompiled(self, alignment: Alignment) -> bool:
-        """Whether the compiler may have made other choices."""
-        strict = {self._options(table.options).strict for table in (alignment.a, alignment.b)}
-        other = bool(self._changes) or len(strict) > 1 or not alignment.same_program
-        return other or self._observed_apart(alignment)
-
-    def _observed_apart(self, alignment: Alignment) -> bool:
-        """Whether one program ran in one set-up, and was observed in two ways that fuse apart."""
-        a, b = alignment.a, alignment.b
-        ours, theirs = self._options(a.options), self._options(b.options)
-        ways = [(x.level, x.include, x.exclude, x.sites) for x in (ours, theirs)]
-        alike = a.fingerprint == b.fingerprint and not (
-            self._changes or ours.strict or theirs.strict
-        )
-        return alike and ways[0] != ways[1] and "op" in (a.level, b.level)
 
     def _explain(
         self,
@@ -308,8 +288,8 @@ class Diff:
         for each in self._alignments.values():
             yield from setups.remarks(each.a, each.b)
             yield from [Remark.CORNERS()] * each.other_sizes
-        if self._changes:
-            yield Remark.SET_UPS(changes="; ".join(self._changes))
+        if self._setups.changes:
+            yield Remark.SET_UPS(changes="; ".join(self._setups.changes))
 
 
 def _may_be_observing(report: Report, real: Outcome | None) -> bool:

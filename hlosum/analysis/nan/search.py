@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hlosum import progress
 from hlosum.analysis import evidence, executions, ops, wording
 from hlosum.analysis.diff import results
-from hlosum.analysis.diff.blame import best_line, placed_at
+from hlosum.analysis.diff.sides import best_line, placed_at
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.nan import checks, indices, masked, origins, repeats
