@@ -68,7 +68,7 @@ def _jumps(sides: Sides, pair: int) -> bool:
     exact = not ops.epsilon(sides.sites[sides.pairs.a.site[pair]].dtype)
     if exact and any(before):  # a comparison turns any error into a large one
         return False
-    floor = max(floor(sides, each) for each in (pair, *inputs))
-    if not error > JUMP * max(floor, *before, 0):
+    least = max(floor(sides, each) for each in (pair, *inputs))
+    if not error > JUMP * max(least, *before, 0):
         return False
     return bool(np.isinf(error)) or not cancels(sides, pair, inputs)
