@@ -22,6 +22,7 @@ from hlosum.analysis.diff.setups import SetUps
 from hlosum.analysis.diff.sides import Sides
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
+from hlosum.analysis.matching.review import reviewed
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
 from hlosum.analysis.report import Asks, Cause, Coverage, Report
 from hlosum.analysis.wording import count
@@ -78,6 +79,7 @@ class Diff:
 
     def report(self) -> Report:
         report, compared, gaps, examined = Report(Asks.SAMENESS), [], list(self._absent()), 0
+        outcome = Outcome()
         for ours, theirs in progress.shown(self._pairing.pairs, "Comparing"):
             compared.append(ours)
             report, outcome = self._compare(ours, theirs)
@@ -102,7 +104,7 @@ class Diff:
             coverage=Coverage(*counts), first_difference=self._first_bits,
             all_pairs=self._all_pairs, culprit_pairs=self._culprit_pairs,
         )  # fmt: skip
-        return report.remarking(self._scope(report, compared))
+        return reviewed(report.remarking(self._scope(report, compared)), outcome.differing)
 
     def _absent(self) -> Iterator[Note]:
         for side, trace, alone in zip("ab", (self.a, self.b), self._pairing.alone, strict=True):
