@@ -22,7 +22,7 @@ from hlosum.traces import folders
 from hlosum.traces.selection import Selection
 
 VARIABLE = "HLOSUM_RECORD"
-_UNUSED_DESCRIPTOR = 100
+_UNUSED_DESCRIPTOR, _DESCRIPTORS = 100, 1024
 _SILENT = (
     "the command ended before any jitted call, or its Python never loaded hlosum "
     "(a launcher must add to PYTHONPATH and not replace it; -I, -E and -S ignore it)"
@@ -69,7 +69,8 @@ class Command(NamedTuple):
             try:
                 if not os.fork():
                     os.setsid()
-                    os.closerange(0, 2)
+                    for first, stop in (0, 2), (3, lifeline), (lifeline + 1, _DESCRIPTORS):
+                        os.closerange(first, stop)  # or a pipe that the job closes would stay open
                     fcntl.lockf(lifeline, fcntl.LOCK_EX)
                     self.conclude()
             finally:
