@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -12,6 +13,11 @@ from hlosum.dialects.mlir import contract
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError, LimitError, one_line
 from hlosum.formats import limits
+
+_PLATFORMS_CALLS = re.compile(
+    r"(?P<cuda>__cublas|__cudnn|__cusolver|cusolver_|cublas_|cusparse_|mosaic_gpu)"
+    r"|(?P<tpu>tpu_custom_call)"
+)
 
 
 def well_formed(module: ir.Module) -> int:
@@ -115,6 +121,17 @@ def runnable(module: ir.Module) -> None:
             raise InputError(optimised.ONE_SHARE)
         elif dialect in ("math", "scf") or (dialect == "arith" and _computes_on_tensors(op)):
             raise InputError(f"XLA cannot run {op.name}: legalise the module to StableHLO first")
+
+
+def runs_on(module: ir.Module, platform: str) -> None:
+    """A module that was lowered or optimised for another platform calls that one's libraries."""
+    for target in map(mlir.call_target, mlir.walk(module.operation)):
+        if (own := _PLATFORMS_CALLS.match(target)) and own.lastgroup != platform:
+            raise InputError(
+                f"the module calls {one_line(target, 80)}, which needs {own.lastgroup} and not "
+                f"{platform}: run it there, or give one from before it was fitted to that platform, "
+                "such as a dump's before_optimizations file"
+            )
 
 
 def _devices_named(op: ir.Operation) -> int:

@@ -68,10 +68,13 @@ class Jitted:
     def lower(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[compat.Lowering, Any]:
         """The lowering for `jit`'s arguments, and the tree of its results."""
         try:
-            lowered = self.jit.lower(*args, **kwargs)
+            traced = self.jit.trace(*args, **kwargs)
         except Exception as error:
             if reason := frameworks.refusal(error):
                 raise InputError(reason) from error
             raise
+        if any(aval.is_high for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)):
+            raise InputError("the function takes or returns a hijax value: use arrays in its place")
+        lowered = traced.lower()
         better = names.argument_names(self.jit.__wrapped__, args, kwargs)
         return names.renamed(compat.lowering_of(lowered), better), lowered.out_tree

@@ -219,7 +219,11 @@ class Runner:
             lowered = mlir.attribute(module.operation, contract.LOWERED)
             default = lowered if lowered in platforms.NATIVE else None
             devices = platforms.devices(devices or default, mlir.partitions(module))
-        self.module, arrays = bind(module, inputs, platforms.platform_of(devices[0]), seed)
+        self.module, arrays = bind(
+            module, inputs, platform := platforms.platform_of(devices[0]), seed
+        )
+        if not exported.has_several_platforms(module):
+            checks.runs_on(module, platform)
         # A donating module would delete the caller's arrays.
         usable = set(devices) if len(devices) == 1 and not mlir.donates(self.module) else None
         self.inputs = [

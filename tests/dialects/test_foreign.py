@@ -127,6 +127,12 @@ def test_one_devices_part_in_a_collective_is_not_run_alone(
         hlosum.run(text, [A])
 
 
+def test_another_platforms_kernel_is_refused() -> None:
+    call = "%0 = stablehlo.custom_call @tpu_custom_call(%x) : (T) -> T"
+    with pytest.raises(hlosum.InputError, match="needs tpu"):
+        hlosum.find_nan(typed(f"func.func @main(%x: T) -> T {{ {call} return %0 : T }}"))
+
+
 def test_a_result_whose_shape_depends_on_the_data_is_refused() -> None:
     text = """HloModule where
     ENTRY main {

@@ -55,6 +55,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_trace_takes_the_step_and_a_verdict_does_not(keras: Any, way: str) -> None:
     model, twin = fresh(keras), fresh(keras)
@@ -83,6 +84,7 @@ def test_a_model_is_a_function_and_its_keywords_stay_python_values(keras: Any) -
         hlosum.find_nan(model.fit, X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "steps"), [("fit", 1), ("evaluate", 2), ("predict", 1)])
 def test_a_recording_names_the_variables(
     keras: Any, method: str, steps: int, tmp_path: Any

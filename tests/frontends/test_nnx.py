@@ -161,6 +161,13 @@ def test_a_model_that_is_only_read_or_never_used_is_no_result() -> None:
     assert argument_names(trace) == ["tokens"]
 
 
+def test_hijax_variables_are_refused() -> None:
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(hlosum.InputError, match="hijax"):
+        hlosum.find_nan(jax.jit(lambda model, x: model(x)), model, jnp.ones(2))
+
+
 def test_state_that_cannot_be_found_is_refused() -> None:
     calls = nnx.BatchStat(jnp.zeros(()))
     with pytest.raises(hlosum.InputError, match="as arguments"):
