@@ -129,7 +129,7 @@ def runs_on(module: ir.Module, platform: str) -> None:
         if (own := _PLATFORMS_CALLS.match(target)) and own.lastgroup != platform:
             raise InputError(
                 f"the module calls {one_line(target, 80)}, which needs {own.lastgroup} and not "
-                f"{platform}: run it there, or give one from before it was fitted to that platform, "
+                f"{platform}: run it there, or give it as it was before that was chosen, "
                 "such as a dump's before_optimizations file"
             )
 

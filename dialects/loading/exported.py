@@ -44,9 +44,9 @@ def choose_platform(module: ir.Module, platform: str) -> None:
     contract.set_text(module, _CONVENTION, json.dumps([[platform], *rest]))
 
 
-def has_several_platforms(module: ir.Module) -> bool:
-    """Then it may hold each one's calls, in branches that the others do not take."""
-    return len(_convention(module)[0]) > 1
+def is_exported(module: ir.Module) -> bool:
+    """Then it may hold several platforms' calls, in branches that the others do not take."""
+    return _CONVENTION in module.operation.attributes
 
 
 def used_inputs(module: ir.Module, inputs: Sequence[Any]) -> Sequence[Any]:

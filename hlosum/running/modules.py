@@ -222,7 +222,7 @@ class Runner:
         self.module, arrays = bind(
             module, inputs, platform := platforms.platform_of(devices[0]), seed
         )
-        if not exported.has_several_platforms(module):
+        if not exported.is_exported(module):
             checks.runs_on(module, platform)
         # A donating module would delete the caller's arrays.
         usable = set(devices) if len(devices) == 1 and not mlir.donates(self.module) else None
