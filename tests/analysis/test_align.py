@@ -87,3 +87,19 @@ def test_an_unused_argument_does_not_shift_the_others():
 
     args = np.float32([1, 2, 3])
     assert hlosum.diff(*(hlosum.trace(f)(*args)[1] for f in (before, after))).verdict != "different"
+
+
+@pytest.mark.parametrize("level", ["op", "kernel"])
+def test_a_dropped_term_is_named_and_not_what_only_fed_it(level):
+    def field(forced):
+        def function(x, t):
+            phase = jnp.sort(t)
+            h = jnp.tanh(x) + phase if forced else jnp.tanh(x)  # edit
+            return h @ x.T
+
+        return hlosum.trace(function, level=level)(ARGS[1], ARGS[1])[1]
+
+    first = hlosum.diff(field(True), field(False)).causes[0]
+    assert any(
+        op.text.endswith("# edit") for op in (first.record, *first.suspects[: level != "op"])
+    )

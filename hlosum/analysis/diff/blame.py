@@ -73,6 +73,10 @@ class Blame(Sides):
         if site.origin.op == theirs.origin.op == "stablehlo.constant":
             if not pairs.alignment.same_program:
                 return proved("constant", "The two programs have different constants here.")
+        elif ops.inside(site) == ["copy"] and not (site.operands or pairs.alignment.same_program):
+            return self.at(
+                pair, "constant", "XLA worked out a different constant for each program."
+            )
         elif site.kind == Kind.BEFORE and not site.operands:
             return proved("argument", "This buffer differs before any kernel writes it.")
         elif site.kind in (Kind.BEFORE, Kind.AFTER):

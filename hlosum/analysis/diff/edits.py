@@ -12,6 +12,7 @@ from hlosum.analysis.diff.pairs import BITS
 from hlosum.analysis.diff.sides import Sides, both, placed_at
 from hlosum.analysis.report import Cause
 from hlosum.formats import dtypes
+from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record, record_at
 
 
@@ -21,18 +22,22 @@ def among_ops(sides: Sides, pair: int) -> Cause | None:
     if {alignment.a.level, alignment.b.level} != {"op"}:
         return None
     parts, own = (pairs.part_a, pairs.part_b), (pairs.index_a[pair], pairs.index_b[pair])
-    regions, values = [], []
+    regions, values, shared = [], [], []
     paired = alignment.sites >= 0, np.isin(np.arange(len(alignment.b.sites)), alignment.sites)
     for side, flow in enumerate(sides.flows):
         inputs, passed = flow.upstream(flow.node(own[side]), partial(sides.is_paired, side))
         region = [i for i in map(flow.index, passed) if i is not None]
         regions.append([i for i in region if not paired[side][flow.columns.site[i]]])
         values.append(set(flow.columns.take(inputs + region).checksum.tolist()))
+        shared.append(inputs)
     alike = pairs.how[pair] == BITS  # or rounding to another dtype is the point
     edits: dict[int, Record] = {}
     for side in (0, 1):
         columns = sides.flows[side].columns
-        for index in sorted(regions[side]):
+        # An op that takes what the other program passes on is nearer the edit than what only
+        # feeds that op, which the other program may have dropped as unused.
+        passed_on = {i for i in shared[side] if int(columns.checksum[i]) in values[1 - side]}
+        for index in sorted(regions[side], key=partial(_nearest, sides.flows[side], passed_on)):
             number = int(columns.site[index])
             site = columns.table.sites[number]
             changes = not ops.is_plumbing(site) or (alike and _narrows(sides, side, number))
@@ -61,6 +66,11 @@ def among_ops(sides: Sides, pair: int) -> Cause | None:
         if not pairs.unequal[inputs].any() and (pairs.how[inputs] == BITS).all():
             return sides.at(pair, "edit", "The programs give this op different operands.")
     return None
+
+
+def _nearest(flow: Flow, passed_on: set[int], index: int) -> tuple[bool, int]:
+    operands = (flow.recorded(node) for node in flow.operands(flow.node(index)))
+    return not any(node and flow.index(node) in passed_on for node in operands), index
 
 
 def in_kernels(sides: Sides, pair: int, cause: Cause) -> Cause | None:
