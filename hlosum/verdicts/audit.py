@@ -67,14 +67,14 @@ class Audit(Question):
 
     def run_plain(self, options: Options) -> Runs:
         reference = self.reference
-        return Runs([reference.real], bool(reference.failing) and reference.ends())
+        return Runs([reference.real], bool(reference.failing) and reference.is_firm)
 
     def locate(self, options: Options, real: Runs) -> tuple[Runs, Report]:
         return Runs([], real.symptom), self.answer(inaccurate=bool(real.symptom))
 
     def answer(self, *, inaccurate: bool) -> Report:
         reference = self.reference
-        findings = silent.findings(reference)
+        findings = silent.findings(reference) if reference.is_firm else []
         if inaccurate and (found := rounding.finding(reference) or isolation.finding(reference)):
             findings.append(found)
         if findings:
@@ -137,8 +137,8 @@ def facts(reference: Reference, result: int) -> dict[str, str]:
 
 
 def _doubts(reference: Reference) -> Iterator[Note]:
-    if not reference.ends():
-        yield Unknown.ENDLESS()
+    if not reference.is_firm:
+        yield Unknown.ENDLESS() if reference.has_open_loops else Unknown.VARIES()
     for i in [i for i, exact in enumerate(reference.exact) if exact.has_nans][:1]:
         yield Unknown.NAN(result=reference.name(i))
     for i, size in list(reference.shaky.items())[:1]:

@@ -20,6 +20,7 @@ from tests.conftest import devices
 
 bf16, f32 = jnp.bfloat16, jnp.float32
 QUICK = ("running_total", "segment_dropped")
+LEFT_TO_THE_BENCHMARK = ("variance_in_one_pass", "timesteps_in_bf16", "moving_average")
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -48,6 +49,7 @@ def variance(x):
             f, id=f.layer.__name__, marks=() if f.layer.__name__ in QUICK else pytest.mark.slow
         )
         for f in FAULTS
+        if f.layer.__name__ not in LEFT_TO_THE_BENCHMARK
     ],
 )
 def test_a_fault_is_named_and_its_fixed_twin_is_clean(fault):
@@ -238,6 +240,16 @@ def test_a_callback_is_taken_as_given_and_one_that_prints_is_left_out_of_experim
     report = hlosum.audit(function, normal(4))
     assert (report.verdict, len(seen)) == ("clean", 1)
     assert any("Taken as given" in note and "callback" in note for note in report.notes)
+
+
+@pytest.mark.cpu
+def test_a_random_callback_leaves_no_reference():
+    random = np.random.default_rng(0)
+
+    def noisy(x):
+        return x * jax.pure_callback(lambda: random.random(4, np.float32), x)
+
+    assert hlosum.audit(noisy, normal(4)).verdict == "inconclusive"
 
 
 def test_what_the_reference_cannot_settle_is_inconclusive():

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from hlosum.analysis.accuracy import Error, Exact
 from hlosum.dialects import compat
 from hlosum.dialects.mlir import module as mlir
-from hlosum.errors import InputError, LimitError
+from hlosum.errors import CompileError, InputError, LimitError
 from hlosum.formats import limits
 from hlosum.formats.options import Options
 from hlosum.formats.sites import ARGUMENT, Kind
@@ -52,7 +52,11 @@ class Reference:
         say("compiling the reference")
         edited = simulation.simulated(self.module, self.switches, subject.platform)
         options = simulation.compiler_options(listing, subject.platform)
-        self._run, needed = Copy(subject, edited, options).compiled()
+        try:
+            self._run, needed = Copy(subject, edited, options).compiled()
+        except CompileError as error:
+            subject.plain()  # the program's own error comes first
+            raise CompileError(f"the float64 reference fails: {error}") from error
         self._within_memory(needed, held=True)
         say("running the program")
         self.real: Arrays = subject.plain() or []
@@ -133,12 +137,12 @@ class Reference:
             )
 
     @cached_property
-    def _has_open_loops(self) -> bool:
+    def has_open_loops(self) -> bool:
         return any(trips.trip_count(loop) is None for loop in self.listing.loops)
 
     def _trips(self) -> int:
         """Far more than any loop makes in the real program."""
-        if not self._has_open_loops:
+        if not self.has_open_loops:
             return _ANY_TRIPS
         sites = self.listing.sites
         tests = [i for i, site in enumerate(sites) if site.origin.op == "stablehlo.compare"]
@@ -148,11 +152,12 @@ class Reference:
         most = max((max(record.iteration, default=0) for record in trace.records), default=0)
         return 4 * most + _SPARE_TRIPS if trace.complete else _ANY_TRIPS
 
-    def ends(self) -> bool:
-        """Whether the exact run's loops end by themselves."""
-        if not self._has_open_loops or self._fuel == _ANY_TRIPS:
+    @cached_property
+    def is_firm(self) -> bool:
+        """Whether a second exact run, with room for more trips, gives what the first did."""
+        if not (self.has_open_loops or self.listing.with_role(Role.GIVEN)):
             return True
-        return self.excess(self.run(fuel=2 * self._fuel + 1)) <= 1 / 16
+        return self.excess(self.run(fuel=2 * self._fuel + 1)) <= 1 / _LEEWAY
 
     @cached_property
     def _digits(self) -> list[int | None]:

@@ -78,8 +78,10 @@ class _Search:
         if not self._tried(tuple(chosen))[0]:
             return None
         heavy = [line for line in chosen[:_FEW] if weights[line] >= weights[chosen[0]] / 2]
-        top = min(heavy, key=lambda line: line[0].sites[0])
-        return self._explained([top, *(line for line in chosen if line != top)], tuple(chosen))
+        top, switch = min(
+            ((line, self._heaviest_op(line)) for line in heavy), key=lambda p: p[1].sites
+        )
+        return self._explained(switch, [top, *(x for x in chosen if x != top)], tuple(chosen))
 
     def _weighed(self, goal: float) -> dict[Line, float]:
         """The fewest of the heaviest lines whose repair meets the goal, with each one's error."""
@@ -103,9 +105,8 @@ class _Search:
                 break
         return cured, floats, lines.before_and_after(reference, results)
 
-    def _explained(self, chosen: list[Line], tried: tuple[Line, ...]) -> Finding:
+    def _explained(self, switch: Switch, chosen: list[Line], tried: tuple[Line, ...]) -> Finding:
         reference, (_, floats, errors) = self._reference, self._tried(tried)
-        switch = self._heaviest_op(chosen[0])
         subtractions = self._subtractions(chosen)
         seen = observe(reference, {*_sites(chosen[0]), *subtractions})
         own = [each for each in seen if each.point.site in switch.sites]
@@ -127,19 +128,19 @@ class _Search:
         return min((s for s, weight in best if weight >= best[0][1] / 2), key=lambda s: s.sites)
 
     def _subtractions(self, chosen: Sequence[Line]) -> set[int]:
-        """Where the lines' errors could be magnified: on the one line, or where several meet."""
-        listing = self._listing
-        reached = [listing.downstream(_sites(line)) for line in chosen[:2]]
-        shared = set.intersection(*reached) if len(chosen) > 1 else set(_sites(chosen[0]))
-        fed = set.union(*reached)
-        found = [
-            site
-            for site in sorted(shared)
-            if listing.roles.get(site) is Role.ROUNDS
-            and listing.sites[site].origin.op in roles.ADDITIONS
-            and any(operand in fed for operand in listing.sites[site].operands)
-        ]
-        return set(found[:_MOST_CANDIDATES])
+        """Where the first line's error could be magnified: on it, or where it meets another's."""
+        listing, own = self._listing, set(_sites(chosen[0]))
+        first, *others = (listing.downstream(_sites(line)) for line in chosen[:_FEW])
+
+        def could_cancel(site: int) -> bool:
+            operands = set(listing.sites[site].operands)
+            meets = site in own or any(operands & reached for reached in others)
+            adds = listing.sites[site].origin.op in roles.ADDITIONS
+            return (
+                adds and listing.roles.get(site) is Role.ROUNDS and meets and bool(operands & first)
+            )
+
+        return set(islice(filter(could_cancel, sorted(first)), _MOST_CANDIDATES))
 
     def _out_of_range(
         self, chosen: tuple[Line, ...], seen: Sequence[Observation], before: float

@@ -36,6 +36,9 @@ class Unknown(Statement):
 
     NAN = "{result} has NaNs in exact arithmetic too: find_nan names where they come from."
     ENDLESS = "A loop does not end in exact arithmetic, so there is no reference: bound its trips."
+    VARIES = (
+        "The reference varies from run to run, as a random callback would make it: fix its seed."
+    )
     SENSITIVE = (
         "The rounding of its float64 ops can move {result} by {error}, and there is no wider "
         "type to check them in."
