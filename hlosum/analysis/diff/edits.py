@@ -34,8 +34,8 @@ def among_ops(sides: Sides, pair: int) -> Cause | None:
     edits: dict[int, Record] = {}
     for side in (0, 1):
         columns = sides.flows[side].columns
-        # An op that takes what the other program passes on is nearer the edit than what only
-        # feeds that op, which the other program may have dropped as unused.
+        # The last op to take what the other program passes on is the edit. What only feeds that
+        # op, such as a whole residual branch, the other program drops as unused.
         passed_on = {i for i in shared[side] if int(columns.checksum[i]) in values[1 - side]}
         for index in sorted(regions[side], key=partial(_nearest, sides.flows[side], passed_on)):
             number = int(columns.site[index])
@@ -70,7 +70,8 @@ def among_ops(sides: Sides, pair: int) -> Cause | None:
 
 def _nearest(flow: Flow, passed_on: set[int], index: int) -> tuple[bool, int]:
     operands = (flow.recorded(node) for node in flow.operands(flow.node(index)))
-    return not any(node and flow.index(node) in passed_on for node in operands), index
+    joins = any(node and flow.index(node) in passed_on for node in operands)
+    return not joins, -index if joins else index
 
 
 def in_kernels(sides: Sides, pair: int, cause: Cause) -> Cause | None:
