@@ -24,6 +24,7 @@ def mend(module: ir.Module) -> None:
     with module.context:
         _number_namesakes(mlir.entry(module))
         _restore_partitions(module)
+    _drop_copies(module)
     # These describe the entry function's results one by one, and the log would be missing. They
     # say where values lie in memory, and change none.
     for name in mlir.attributes(module.operation):
@@ -41,6 +42,14 @@ def restore_replicas(module: ir.Module, text: str) -> None:
 
 def is_collective(op: ir.Operation) -> bool:
     return "replica_groups" in op.attributes or "source_target_pairs" in op.attributes
+
+
+def _drop_copies(module: ir.Module) -> None:
+    """A copy only moves a value in memory. StableHLO has none, so no bundle could hold it."""
+    for op in mlir.walk(module.operation):
+        if op.name == "mhlo.copy" and op.result.type == op.operands[0].type:
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()
 
 
 def _number_namesakes(function: ir.Operation) -> None:

@@ -53,6 +53,11 @@ def test_hlo_that_aliases_an_argument_runs_and_leaves_it(case: str) -> None:
     assert inputs[0].tolist() == [1, 2]
 
 
+def test_hlo_with_a_copy_goes_into_a_bundle(tmp_path: Any) -> None:
+    hlosum.capture(ALIASED["one result"], [A, B], to=tmp_path / "bundle")
+    assert hlosum.replay(tmp_path / "bundle").verdict == "same"
+
+
 def test_arguments_that_share_a_name_are_numbered() -> None:
     report = hlosum.find_nan(ALIASED["one result"], [A, B * np.nan])
     assert report.first.name == "arg1"
