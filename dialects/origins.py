@@ -21,6 +21,7 @@ _LIBRARIES = (
     "|torch|torchax|torch_xla|tensorflow|_pytest|pluggy|absl"
 )
 _LIBRARY = re.compile(rf"-packages[/\\]({_LIBRARIES})[/\\]|[/\\]jax[/\\]_src[/\\]|^<frozen ")
+_MAKES_EVERY_OP = "tensorflow/python/framework/ops.py"  # its line says nothing of any one
 _OWN = os.path.dirname(version.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MOST_LOCATIONS = 4096
@@ -49,7 +50,8 @@ def place_of_frames(name: str, frames: Iterable[tuple[str, int]]) -> Place:
     for file, line in frames:
         if not is_library(file):
             return Place(name, file, line, ours=True)
-        innermost = innermost if innermost.file else Place(name, file, line)
+        if not (innermost.file or file.endswith(_MAKES_EVERY_OP)):
+            innermost = Place(name, file, line)
     return innermost
 
 

@@ -47,17 +47,35 @@ def load(path: files.StrPath, names: Sequence[str] = (), check: Check = len) -> 
     Keys are matched with the arguments' `names`, or by number. Failing that, an .npz is as stored.
     `check` sees stand-ins of an archive's shapes and dtypes, before anything is decompressed.
     """
+
+    def pick(held: Mapping[str, Any], stored: bool) -> dict[str, Any]:
+        return {str(i): each for i, each in enumerate(_in_order(held, names, path, stored=stored))}
+
+    return list(_read(path, pick, check).values())
+
+
+def load_named(path: files.StrPath) -> dict[str, NDArray[Any]]:
+    """All the arrays of such a file, by their keys."""
+    return _read(path, lambda held, _: dict(held), len)
+
+
+def _read(
+    path: files.StrPath, pick: Callable[[Mapping[str, Any], bool], dict[str, Any]], check: Check
+) -> dict[str, NDArray[Any]]:
+    """`pick` chooses among the file's entries, and is told whether the file keeps an order."""
     with files.seekable(path) as file:
         start = file.read(9)
         file.seek(0)
         try:
             if start.startswith(npy.MAGIC_PREFIX):
-                return [_elements(file, _header(file, files.size_of(file)))]
+                return {"arr_0": _elements(file, _header(file, files.size_of(file)))}
             if start[8:] == b"{" and not start.startswith(b"PK\3\4"):
-                return _in_order(_safetensors(file.read()), names, path, stored=False)
+                return pick(_safetensors(file.read()), False)
             with zipfile.ZipFile(file) as archive:
                 members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-                return read_members(archive, _in_order(members, names, path, stored=True), check)
+                chosen = pick(members, True)
+                arrays = read_members(archive, list(chosen.values()), check)
+                return dict(zip(chosen, arrays, strict=True))
         except (InputError, MemoryError):
             raise
         except Exception as error:  # zipfile and NumPy raise a dozen kinds on damaged files

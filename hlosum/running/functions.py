@@ -15,6 +15,7 @@ from hlosum.dialects import compat, effects, signatures
 from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError
 from hlosum.formats.options import Fault, Options, Patterns
+from hlosum.frontends import pytorch
 from hlosum.running import state
 from hlosum.running.growth import Growing
 from hlosum.running.jitted import JIT_KEYWORDS, Jitted, check_callable
@@ -42,6 +43,7 @@ def trace(
     """Like `jax.jit`, whose keywords it takes, but the function returns `(its result, a Trace)`.
 
     A function of Flax NNX, Equinox or Keras takes its usual arguments, and updates its state.
+    A PyTorch module, or a function of tensors, runs eagerly.
 
     At `level="op"` the result may round differently from `jax.jit`'s, so two such traces cannot
     show that two set-ups agree. With `plain=True` each call first runs the program unobserved, on
@@ -114,6 +116,11 @@ class Traced:
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Trace]:
         kinds = (*map(type, args), *map(type, kwargs.values()))
         if (jitted := self._jitted.get(kinds)) is None:
+            if pytorch.is_given(self._function, (args, kwargs)):
+                if self._options != Options() or self._jit_options or self._compiler_options:
+                    raise InputError("a PyTorch run is traced whole, and takes no options")
+                run = pytorch.eager_run(self._function, args, kwargs)
+                return run.output, run.trace
             jitted = Jitted(self._function, args, kwargs, self._jit_options)
             jitted = self._jitted.setdefault(kinds, jitted)
         traces: list[Trace] = []

@@ -51,6 +51,9 @@ class Side:
     device: Any = None
     """A `jax.Device`, or a name such as `"cpu"` or `"cuda:1"`."""
     eager: bool = False
+    values: Any = None
+    """In place of a function: saved activations, as a dict of arrays, an `.npz` or a
+    `.safetensors` file."""
 
     def over(self, base: Side) -> Side:
         given = {f.name: getattr(self, f.name) for f in fields(self)}

@@ -63,6 +63,13 @@ def test_arguments_that_share_a_name_are_numbered() -> None:
     assert report.first.name == "arg1"
 
 
+def test_tensorflows_one_line_for_every_op_is_no_line() -> None:
+    file = "/lib/site-packages/tensorflow/python/framework/ops.py"
+    root = f'f32[2] sqrt(sum), metadata={{op_name="Sqrt" source_file="{file}" source_line=9}}'
+    first = hlosum.find_nan(aliased("", TWO, root), [A, -B]).first
+    assert (first.name, first.file) == ("Sqrt", None)
+
+
 def test_stablehlo_as_pytorch_xla_prints_it() -> None:
     text = """#loc1 = /home/my model.py:8:0
 #loc2 = /lib/site-packages/torch/nn/functional.py:20:0
