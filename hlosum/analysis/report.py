@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["hlosum.traces.display.notebook"]
+
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from hlosum.analysis.notes import Note, Remark
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Origin
+from hlosum.traces.display.notebook import report_html
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace
 
@@ -202,7 +204,7 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return str(import_module("hlosum.exports.notebook").report_html(self))
+        return report_html(self.verdict, str(self), self.first)
 
 
 def _jsonable(value: Any) -> Any:

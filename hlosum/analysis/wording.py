@@ -9,16 +9,13 @@ from typing import TYPE_CHECKING
 
 from hlosum.formats.sites import ARGUMENT, Origin
 from hlosum.traces.record import Record
+from hlosum.traces.text import count as count
 from hlosum.traces.text import printable
 
 if TYPE_CHECKING:
     from hlosum.analysis.report import Cause, Report
 
 _LISTED = 5
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(items: Iterable[object], limit: int = _LISTED) -> str:

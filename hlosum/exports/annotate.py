@@ -9,12 +9,12 @@ from typing import TextIO
 import numpy as np
 
 from hlosum.analysis import wording
-from hlosum.exports import words
 from hlosum.exports.query import Query
-from hlosum.exports.summary import Summary
 from hlosum.exports.terminal import BOLD, DIM, Screen, alarm
 from hlosum.formats.sites import ARGUMENT, NONE, Kind, Site, SiteTable
 from hlosum.traces.columns import Columns
+from hlosum.traces.display import words
+from hlosum.traces.display.summary import Summary
 from hlosum.traces.part import Part
 from hlosum.traces.record import Record, make_records
 from hlosum.traces.text import printable

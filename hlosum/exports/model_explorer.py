@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from hlosum.exports import words
 from hlosum.exports.view import CLOSE, DIFFERS, SAME, Piece, View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, Kind, SiteTable
+from hlosum.traces.display import words
 
 _RED, _AMBER, _GREEN = "#d6283b", "#f5b041", "#c9e8d0"
 

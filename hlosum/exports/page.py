@@ -9,12 +9,12 @@ from typing import Any
 from markupsafe import Markup
 
 from hlosum.analysis.wording import count
-from hlosum.exports import words
 from hlosum.exports.page_data import PageData
-from hlosum.exports.summary import Summary
-from hlosum.exports.templating import TEMPLATES
 from hlosum.exports.view import View
 from hlosum.formats.files import StrPath, atomic_write
+from hlosum.traces.display import words
+from hlosum.traces.display.summary import Summary
+from hlosum.traces.display.templating import templates
 
 _SCRIPTS = ("data.js", "plots.js", "flow.js", "table.js")
 
@@ -42,21 +42,25 @@ def write(view: View, path: StrPath) -> None:
             f"The table and the plots along the program hold {data.count:,} of the "
             f"{summary.records:,} records: the culprit's surroundings, and evenly spaced steps."
         )
-    page = TEMPLATES.get_template("page.html").render(
-        title=", ".join(dict.fromkeys(function.name for function in summary.functions)),
-        subtitle=" · ".join([count(summary.records, "record"), summary.place]),
-        verdict=report.verdict if report else "trace",
-        headline=_headline(view, summary),
-        answer=str(report or ""),
-        culprit=_culprit(view),
-        warnings=warnings,
-        sides=[
-            {"title": title, "facts": side.facts(), "provenance": side.trace.provenance}
-            for title, side in sides.items()
-        ],
-        data=data.to_dict(),
-        style=_own("page.css"),
-        script=_own(*_SCRIPTS),
+    page = (
+        templates("hlosum.exports")
+        .get_template("page.html")
+        .render(
+            title=", ".join(dict.fromkeys(function.name for function in summary.functions)),
+            subtitle=" · ".join([count(summary.records, "record"), summary.place]),
+            verdict=report.verdict if report else "trace",
+            headline=_headline(view, summary),
+            answer=str(report or ""),
+            culprit=_culprit(view),
+            warnings=warnings,
+            sides=[
+                {"title": title, "facts": side.facts(), "provenance": side.trace.provenance}
+                for title, side in sides.items()
+            ],
+            data=data.to_dict(),
+            style=_own("page.css"),
+            script=_own(*_SCRIPTS),
+        )
     )
     with atomic_write(path) as file:
         file.write(page.encode())

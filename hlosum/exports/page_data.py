@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.exports import words
 from hlosum.exports.edges import edges_of
 from hlosum.exports.view import DIFFERS, SAME, UNMATCHED, Piece, View
 from hlosum.formats import dtypes
 from hlosum.formats.sites import NONE, SiteTable
+from hlosum.traces.display import words
 from hlosum.traces.text import printable
 
 RECORDS = 500_000

@@ -14,11 +14,11 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import Any
 
-from hlosum.exports import words
-from hlosum.exports.summary import Summary
 from hlosum.exports.view import STATUSES, View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, SiteTable
+from hlosum.traces.display import words
+from hlosum.traces.display.summary import Summary
 from hlosum.traces.part import Part, Span
 from hlosum.traces.rows import STATISTICS, Rows
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from hlosum.exports import words
 from hlosum.exports.view import STATUSES, View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, SiteTable
+from hlosum.traces.display import words
 from hlosum.traces.rows import STATISTICS, Rows
 from hlosum.traces.text import printable
 

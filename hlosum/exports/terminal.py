@@ -14,11 +14,11 @@ from typing import Any, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.exports import words
 from hlosum.exports.query import Query, Result
-from hlosum.exports.summary import Summary
 from hlosum.formats.sites import NONE, Site, SiteTable
 from hlosum.traces.columns import Columns
+from hlosum.traces.display import words
+from hlosum.traces.display.summary import Summary
 from hlosum.traces.part import Part
 from hlosum.traces.record import make_records
 from hlosum.traces.rows import STATISTICS, Rows, objects

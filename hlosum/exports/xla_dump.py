@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from hlosum.errors import InputError
-from hlosum.exports import words
 from hlosum.exports.edges import edges_of
 from hlosum.exports.view import View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import ARGUMENT, Kind, SiteTable
+from hlosum.traces.display import words
 from hlosum.traces.part import Part
 from hlosum.traces.trace import Trace
 from hlosum.traces.xla import schema as schema

@@ -1,4 +1,4 @@
-"""Users' names on a terminal."""
+"""Users' names, and counts, on a terminal."""
 
 from __future__ import annotations
 
@@ -12,3 +12,7 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

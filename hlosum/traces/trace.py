@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["hlosum.traces.display.notebook"]
+
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Kind, SiteTable, Skip
 from hlosum.traces import folders, rows, storage
+from hlosum.traces.display.notebook import trace_html
 from hlosum.traces.missed import Missed
 from hlosum.traces.part import Part
 from hlosum.traces.record import Records
@@ -127,7 +129,7 @@ class Trace:
         return frame
 
     def _repr_html_(self) -> str:
-        return str(import_module("hlosum.exports.notebook").trace_html(self))
+        return trace_html(self)
 
     def __repr__(self) -> str:
         names = ", ".join(dict.fromkeys(f"{t.name} at {t.level} level" for t in self.tables))

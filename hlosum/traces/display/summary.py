@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hlosum.analysis.wording import count
-from hlosum.exports import words
+from hlosum.traces.display import words
 from hlosum.traces.record import Record, record_at
-from hlosum.traces.trace import Trace
+from hlosum.traces.text import count
+
+if TYPE_CHECKING:
+    from hlosum.traces.trace import Trace
 
 _LISTED = 20
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from hlosum.exports import words
-from hlosum.exports.summary import Summary
-from hlosum.exports.templating import TEMPLATES
+from hlosum.traces.display import words
+from hlosum.traces.display.summary import Summary
+from hlosum.traces.display.templating import templates
 from hlosum.traces.record import Record
-from hlosum.traces.trace import Trace
 
 if TYPE_CHECKING:
-    from hlosum.analysis.report import Report
+    from hlosum.traces.trace import Trace
 
 _ROWS = 20
 _GREEN, _RED, _AMBER = "#2f9461", "#d6283b", "#c77c0a"
@@ -22,16 +21,16 @@ _COLOURS = {"same": _GREEN, "clean": _GREEN, "inconclusive": _AMBER}
 def trace_html(trace: Trace) -> str:
     summary, rows = Summary(trace), list(map(_row, islice(trace.records, _ROWS)))
     more = summary.records - len(rows)
-    return TEMPLATES.get_template("notebook.html").render(
+    return templates("hlosum.traces.display").get_template("notebook.html").render(
         title="Trace", colour="inherit", answer="", facts=summary.facts(), rows=rows,
         more=more and f"{more:,}",
     )  # fmt: skip
 
 
-def report_html(report: Report) -> str:
-    return TEMPLATES.get_template("notebook.html").render(
-        title=report.verdict, colour=_COLOURS.get(report.verdict, _RED), answer=str(report),
-        facts=(), rows=[_row(report.first)] if report.first else [], more=0,
+def report_html(verdict: str, answer: str, culprit: Record | None) -> str:
+    return templates("hlosum.traces.display").get_template("notebook.html").render(
+        title=verdict, colour=_COLOURS.get(verdict, _RED), answer=answer,
+        facts=(), rows=[_row(culprit)] if culprit else [], more=0,
     )  # fmt: skip
 
 

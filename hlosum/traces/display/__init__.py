@@ -1,0 +1,1 @@
+"""How a trace presents itself: its summary, the spelling of its fields, and a notebook's cell."""
