@@ -40,7 +40,7 @@ def as_lists(arrays: Arrays | None) -> list[Any]:
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("device", [None, pytest.param("cpu", marks=pytest.mark.cpu)])
 def test_refs_are_results_and_stay_as_they_were(device: str | None) -> None:
     closed, passed, unused = (jax.new_ref(jnp.ones(n)) for n in (1, 2, 3))
 
