@@ -85,7 +85,7 @@ def paired(a: Trace, b: Trace) -> Pairing:
                 (pairing.excused if excused else pairing.alone)[k].append(each)
     if start:
         name = counterparts.function_of(start.match.a[0]).label
-        return pairing._replace(resumed=Resumed(start.side, name, start.offset))
+        return pairing._replace(resumed=Resumed(start.side, name, start.step))
     return pairing
 
 

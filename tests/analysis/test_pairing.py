@@ -134,6 +134,15 @@ def test_selections_of_either_run(recorded, ours, theirs):
     assert hlosum.diff(recorded(train, **ours), recorded(resumed(), **theirs)).verdict == "same"
 
 
+@pytest.mark.parametrize("both", [False, True])
+def test_a_warm_up_step_does_not_hide_a_resume(recorded, both):
+    def warmed(job):
+        return lambda: (update(init(5.0), W), job())
+
+    a, b = recorded(warmed(train) if both else train), recorded(warmed(resumed()))
+    assert paired(a, b).resumed == (1, "update", 4 + both) and hlosum.diff(a, b).verdict == "same"
+
+
 def test_two_resumed_runs(recorded):
     assert hlosum.diff(recorded(resumed(2)), recorded(resumed(5))).verdict == "same"
 

@@ -65,9 +65,9 @@ def matches(a: Sequence[Execution], b: Sequence[Execution]) -> list[Match]:
     for likeness, same_module in (
         (lambda f, _: (f.name, _place(f), f.program), True),
         (lambda f, _: (f.name, f.program), True),
-        (lambda f, _: f.program or f.name, True),
         (lambda f, _: (f.name, _place(f)) if f.file else f, False),
         (by_name, False),
+        (lambda f, _: f.program or f.name, True),
     ):
         found += _take(ours, theirs, likeness, same_module)
     if not found and len(ours) == len(theirs):  # two programs that were given to be compared

@@ -18,7 +18,7 @@ from hlosum.analysis.pairing.counterparts import Execution, Match, Pair, functio
 from hlosum.analysis.pairing.states import State
 from hlosum.traces.selection import Selection
 
-_CANDIDATES, _SAMPLES = 8, 3
+_CANDIDATES, _SAMPLES = 8, 4
 _Two = tuple[list[Execution], list[Execution]]
 _Score = tuple[int, int]
 
@@ -30,7 +30,14 @@ class Start(NamedTuple):
     """The run that was resumed."""
     offset: int
     """The other run's step that is its step 0."""
+    warm_up: int
+    """How many steps it took on throwaway state before it went on from the checkpoint."""
     stateful: bool
+
+    @property
+    def step(self) -> int:
+        """The other run's step at which it went on."""
+        return self.offset + self.warm_up
 
 
 class Lined(NamedTuple):
@@ -49,8 +56,9 @@ def start(matches: Sequence[Match]) -> Start | None:
         return None
     with_state = ((each, _carried(each)) for each in ordered[:_CANDIDATES])
     match, carried = next((each for each in with_state if each[1]), (ordered[0], []))
+    leads = _warm_up(match.a, carried), _warm_up(match.b, carried)
     best, found = (0, 0), None
-    for pair in match.by_step()[:1]:
+    for pair in islice((x for x in match.by_step() if x[0][0].step >= max(leads)), 1):
         ours, theirs = map(states.of, pair)
         if ours.arguments == theirs.arguments:
             return None
@@ -58,11 +66,11 @@ def start(matches: Sequence[Match]) -> Start | None:
     if carried:  # a batch that turns up in another step is no evidence
         best = best[0], sys.maxsize
     # A window of steps may begin after the other run was resumed, so each is sought in the other.
-    for k, first, others in ((1, match.b[0], match.a), (0, match.a[0], match.b)):
+    for k, first, others in ((1, match.b[leads[1]], match.a), (0, match.a[leads[0]], match.b)):
         for score, step in _likenesses(states.of(first), others, carried):
             if (offset := step - first[0].step) and score > best:
                 side = k if offset > 0 else 1 - k
-                best, found = score, Start(match, side, abs(offset), bool(carried))
+                best, found = score, Start(match, side, abs(offset), leads[side], bool(carried))
     return found
 
 
@@ -73,6 +81,13 @@ def _carried(match: Match) -> list[int]:
         for before, after in islice(neighbours, _SAMPLES):
             carried.update(states.carried(states.of(before), states.of(after)))
     return sorted(carried)
+
+
+def _warm_up(calls: list[Execution], carried: list[int]) -> int:
+    """The last of the first few steps that took over nothing from the step before, or 0."""
+    first = [states.of(x) for i, x in enumerate(calls[:_SAMPLES]) if carried and x[0].step == i]
+    neighbours = enumerate(pairwise(first), 1)
+    return max((i for i, two in neighbours if not states.carried(*two)), default=0)
 
 
 def _score(ours: State, theirs: State, carried: list[int]) -> _Score:
@@ -106,18 +121,19 @@ def from_start(
     k, main, offset = begun.side, begun.match, begun.offset
     resumed, whole = (main.b, main.a) if k else (main.a, main.b)
     shifts = {id(each): offset for each in resumed} | {id(each): -offset for each in whole}
-    lined = Lined(main.by_step(offset if k else -offset), set(), shifts)
-    clocks = [_Clock(whole, 0), _Clock(resumed, offset)][:: 1 if k else -1]
+    pairs = [x for x in main.by_step(offset if k else -offset) if x[k][0].step >= begun.warm_up]
+    lined = Lined(pairs, set(), shifts)
+    clocks = [_Clock(whole, 0), _Clock(resumed[begun.warm_up :], offset)][:: 1 if k else -1]
     sampled = any(each.skips_steps for each in selections)
     for match in matches:
         if match is not main:
-            lined.pairs.extend(_following(match, clocks, offset, by_position=not sampled))
+            lined.pairs.extend(_following(match, clocks, begun.step, by_position=not sampled))
     matched = {id(each) for match in matches for each in (*match.a, *match.b)}
     for j, side in enumerate(sides):
         other = selections[1 - j]
         for each in side:
             if id(each) in shifts:
-                early = j != k and each[0].step < offset
+                early = each[0].step < (begun.warm_up if j == k else begun.step)
             elif other.skips_steps and (id(each) in matched or not other.wants_step(0)):
                 early = True  # its number in the other run is unknown
             elif j == k:  # what the resumed run did to get its state is moot only if it has one
@@ -125,7 +141,7 @@ def from_start(
                     begun.stateful or id(each) not in matched
                 )
             else:
-                early = clocks[j].is_before(each, offset)
+                early = clocks[j].is_before(each, begun.step)
             if early:
                 lined.excused.add(id(each))
     return lined
@@ -150,13 +166,13 @@ class _Clock:
 
 
 def _following(
-    match: Match, clocks: list[_Clock], offset: int, *, by_position: bool
+    match: Match, clocks: list[_Clock], step: int, *, by_position: bool
 ) -> Iterator[Pair]:
     """By their arguments, first after the start and then before it. The rest, by their places
     between the main function's steps."""
     late, early = (
         [
-            [each for each in calls if clock.is_before(each, offset) == before]
+            [each for each in calls if clock.is_before(each, step) == before]
             for calls, clock in zip((match.a, match.b), clocks, strict=True)
         ]
         for before in (False, True)
