@@ -28,7 +28,6 @@ def is_finite(results: list[np.ndarray]) -> bool:
     return all(np.isfinite(x).all() for x in results)
 
 
-@np.errstate(all="ignore")
 def tolerances(a: list[np.ndarray], b: list[np.ndarray]) -> Iterator[tuple[float | None, bool]]:
     """Each `rtol` worth asking with, and whether the results are beyond it."""
     if all(np.array_equal(x, y, equal_nan=True) for x, y in zip(a, b, strict=True)):
@@ -41,8 +40,9 @@ def tolerances(a: list[np.ndarray], b: list[np.ndarray]) -> Iterator[tuple[float
     errors, worst = [], []
     for x, y in zip(a, b, strict=True):
         rms = min(np.sqrt(np.mean(x**2)), np.sqrt(np.mean(y**2)))
-        errors.append(np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y)))
-        worst.append(np.abs(x - y).max() / rms)
+        with np.errstate(all="ignore"):
+            errors.append(np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y)))
+            worst.append(np.abs(x - y).max() / rms)
     if (tight := np.nanmax(errors) / _ROOM) > 1e-6:
         yield tight, True
     if (loose := max(np.nanmax(worst) * _ROOM, 1e-4)) < 100:

@@ -98,7 +98,11 @@ def of_saved(trace: Trace) -> Report:
     )
     if reports and reports[0].causes:
         return reports[0]
-    reports.append(across_reruns(_reruns(trace)))
+    repeated: set[int] = set()
+    reruns = across_reruns(_reruns(trace, repeated))
+    if repeated and (once := [x for x in executions.executions(trace) if id(x[0]) not in repeated]):
+        reruns = reruns.lacking([Gap.NOT_REPEATED(calls=executions.described(once))])
+    reports.append(reruns)
     report = max(reports, key=lambda each: (each.verdict == "different", each.verdict == "same"))
     report = report.remarking(
         Remark.ALSO(note=note)
@@ -109,8 +113,8 @@ def of_saved(trace: Trace) -> Report:
     return report.lacking(evidence.unrecorded(trace))
 
 
-def _reruns(trace: Trace) -> Iterator[Report]:
-    """Each execution against the first one that had the same inputs."""
+def _reruns(trace: Trace, repeated: set[int]) -> Iterator[Report]:
+    """Each execution against the first one that had the same inputs. Both join `repeated`."""
     firsts: dict[object, Execution] = {}
     outputs: dict[object, tuple[int, Execution]] = {}
     for execution in progress.shown(executions.executions(trace), "Looking for reruns"):
@@ -129,6 +133,7 @@ def _reruns(trace: Trace) -> Iterator[Report]:
         if report.causes and not execution[0].table.measured:
             causes = [c for c in report.causes if c.kind != "argument" and c.certain]
             report = replace(report, causes=causes, following=0)
+        repeated |= {id(first[0]), id(execution[0])}
         yield report
 
 

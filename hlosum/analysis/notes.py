@@ -92,6 +92,7 @@ class Gap(Statement):
     ONLY_CHECKSUMS = "The trace holds only checksums, which say nothing of NaNs: use hlosum record."
     NO_ORIGIN = "A plain result is not finite, from no op seen: try level 'kernel', and no filter."
     NO_RERUNS = "No two runs had the same inputs: check the live function, or repeat a step."
+    NOT_REPEATED = "No run had the inputs of {calls} again: check the live function."
     NO_REPLICAS = "The trace has no value that several devices must share: diff it with a rerun."
 
 

@@ -182,6 +182,8 @@ class TestRecordings:
         other = traced(looped, -X)
         assert hlosum.check_determinism(recording((0, clean()))).verdict == "inconclusive"
         assert hlosum.check_determinism(recording((0, other), (1, other))).verdict == "same"
+        partly = hlosum.check_determinism(recording((0, other), (1, other), (2, clean())))
+        assert partly.verdict == "inconclusive" and "step 2" in str(partly)
 
 
 @pytest.mark.core
