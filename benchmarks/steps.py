@@ -34,7 +34,7 @@ def traced(program: Program, level: str) -> peers.Step:
 def step_times(only: str, budget: float) -> None:
     """On the large programs."""
     names = ("hash inside jit", "return, then hash", "callback per op")
-    timing.table("Step time", "plain, ms", *LEVELS, *names, "op's added time / best peer's")
+    timing.table("Large step", "plain, ms", *LEVELS, *names, "op's added time / best peer's")
     for title, program in chosen(only, ["large"]):
         slow = title.startswith("transformer") and peers.callbacks(program)  # the README's column
         others = peers.hashed_inside(program), peers.returned(program), slow
@@ -52,7 +52,7 @@ def step_times(only: str, budget: float) -> None:
 
 
 def small_step_times(only: str, budget: float) -> None:
-    timing.table("Step time", "plain, ms", *LEVELS)
+    timing.table("Small step", "plain, ms", *LEVELS)
     for title, program in chosen(only, ["small"]):
         ways = {"plain": peers.plain(program)} | {level: traced(program, level) for level in LEVELS}
         floor, kernel, op = timing.interleaved(ways, budget / 3).values()
