@@ -23,7 +23,7 @@ class Builder:
     def __init__(self, keep: int | None = None) -> None:
         self._keep = keep
         self.kept: NDArray[Any] | None = None
-        """The array of site `keep`."""
+        """The array of site `keep`. A run that is made to fetch one measures nothing."""
         self.sites: list[Site] = []
         self._rows: list[log.Words] = []
 
@@ -40,7 +40,10 @@ class Builder:
             self.kept = array.copy()
         dtype = dtypes.of(array.dtype).name
         self.sites.append(Site(Kind.VALUE, origin, array.shape, dtype, operands, result=result))
-        self._rows.append(reference.measure(array) if like is None else self._rows[like])
+        if self._keep is not None:
+            self._rows.append(np.zeros(log.CURRENT.words, np.uint32))
+        else:
+            self._rows.append(reference.measure(array) if like is None else self._rows[like])
         return len(self.sites) - 1
 
     def finish(self, name: str, results: Iterable[int], provenance: Mapping[str, str]) -> Trace:

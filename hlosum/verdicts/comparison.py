@@ -22,15 +22,17 @@ from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError
 from hlosum.formats.options import Options, Patterns
 from hlosum.formats.sites import NONE, SiteTable
+from hlosum.frontends import pytorch
 from hlosum.running.inputs import signature
 from hlosum.running.subjects import Arrays, Call, Side, Subject
 from hlosum.traces.trace import Trace
-from hlosum.verdicts import driver, experiments, reproducers
+from hlosum.verdicts import driver, experiments, ports, reproducers
 from hlosum.verdicts.driver import Experiment, Question, Runs
 from hlosum.verdicts.stored import Stored
 
 _EAGER_RECORDS = 200_000
 """Past this, running a loop op by op in Python takes minutes, and the stand-in goes unchecked."""
+_SAVED = ".npz", ".safetensors"
 
 
 def compare(
@@ -55,8 +57,10 @@ def compare(
     Each of `a` and `b` says how its side departs from plain `jax.jit`: `"eager"`, a device or its
     name, a dict of XLA options, a tuple of other arguments, another function, `(function, args)`,
     or a `Side` for several at once. `b` may also be a saved trace. A module can stand in for any
-    function. The plain results decide: with `rtol` or `atol` by their error, and else by any bit
-    in them or in a value on the way. Both sides run a few times, callbacks and all.
+    function. To check a port, `b` is `(pytorch_model, args)` or `Side(values=activations)`.
+
+    The plain results decide: with `rtol` or `atol` by their error, and else by any bit in them or
+    in a value on the way. Both sides run a few times, callbacks and all.
 
     >>> import jax.numpy as jnp
     >>> compare(lambda x: jnp.sin(x) + 1, 2.0, b=lambda x: jnp.sin(x) - 1).first.op
@@ -67,9 +71,20 @@ def compare(
         stored = Stored(call.subject(side_of(a)), executions.as_trace(b), tolerance)
         return driver.ask(stored, stored.options)
     options = Options(level, strict, include, exclude, sites, capacity, reread)
-    return driver.ask(
-        Apart(*(call.subject(side_of(x)) for x in (a, b)), tolerance=tolerance), options
-    )
+    return driver.ask(_question(call, side_of(a), side_of(b), tolerance), options)
+
+
+def _question(call: Call, a: Side, b: Side, tolerance: Tolerance) -> Question:
+    ours, theirs = a.over(call.side), b.over(call.side)
+    if ours.values is not None or pytorch.is_given(ours.function, (ours.args, ours.kwargs)):
+        raise InputError("side a is the JAX program: give PyTorch's, or saved values, as b")
+    if theirs.values is not None:
+        if b.function or b.args or b.kwargs or b.device or b.compiler_options or b.eager:
+            raise InputError("a side with saved values runs nothing: give it only values")
+        return ports.AgainstSaved(call.subject(a), theirs.values, tolerance)
+    if b.function is not None and pytorch.is_given(b.function, (b.args, b.kwargs)):
+        return ports.AgainstTorch(call.subject(a), b, tolerance)
+    return Apart(call.subject(a), call.subject(b), tolerance=tolerance)
 
 
 def side_of(given: Any) -> Side:
@@ -79,6 +94,8 @@ def side_of(given: Any) -> Side:
         return Side(eager=given == "eager")
     if isinstance(given, jax.Device) or (isinstance(given, str) and _is_device(given)):
         return Side(device=given)
+    if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(_SAVED):
+        return Side(values=given)
     if _is_program(given):
         return Side(given)
     if isinstance(given, Mapping):
@@ -88,7 +105,7 @@ def side_of(given: Any) -> Side:
             return Side(**given)
         raise InputError(
             "a dict is XLA options, which start with xla_: for arguments, pass a tuple, "
-            "or hlosum.Side(kwargs=...)"
+            "or hlosum.Side(kwargs=...); for saved activations, hlosum.Side(values=...)"
         )
     if not isinstance(given, tuple | list):
         return Side(args=(given,))
@@ -180,7 +197,9 @@ def _other_sizes(*subjects: Subject) -> arrays.Sizes:
     ours, theirs = (
         signature(mlir.signature(mlir.entry(each.lowering.stablehlo())).inputs) for each in subjects
     )
-    shapes = ((a[0], b[0]) for a, b in zip(ours, theirs, strict=False) if len(a[0]) == len(b[0]))
+    shapes = [(a[0], b[0]) for a, b in zip(ours, theirs, strict=False) if len(a[0]) == len(b[0])]
+    if len(ours) != len(theirs):  # positions then say nothing of which argument is which
+        return set()
     return {(m, n) for a, b in shapes for m, n in zip(a, b, strict=True) if m != n}
 
 

@@ -9,14 +9,15 @@ from itertools import combinations
 
 import numpy as np
 
-from hlosum.analysis import wording
-from hlosum.analysis.diff.estimate import Tolerance
+from hlosum.analysis import ops, wording
+from hlosum.analysis.diff.estimate import Tolerance, length
 from hlosum.analysis.matching.frontier import Frontier, steadiest
 from hlosum.analysis.matching.notes import Matching, Why
 from hlosum.analysis.matching.partners import CORRELATED, partners, sketch_distance
 from hlosum.analysis.matching.values import Values
 from hlosum.analysis.notes import Note
 from hlosum.analysis.report import Cause
+from hlosum.formats import reference
 from hlosum.formats.sites import ARGUMENT, Origin
 from hlosum.traces.part import Part
 
@@ -60,6 +61,12 @@ def named(values: Values, value: int) -> str:
     if origin.name and (origin.op == ARGUMENT or not origin.file):
         return origin.name
     return wording.place(origin) + (f" ({origin.name})" if origin.name else "")
+
+
+def _idle_before(frontier: Frontier, value: int) -> list[int]:
+    v, labels = frontier.values, frontier.partners.contents
+    made = (i for i in v.behind([value], ~v.computes) if v.computes[i] and frontier.agrees[i])
+    return [i for i in made if labels[i] in labels[v.operands[i]]]
 
 
 class Parting:
@@ -120,12 +127,13 @@ class Parting:
     def cause(self) -> Cause | None:
         if not (self.ours.candidates and self.theirs.candidates):
             return None
-        return self._weight() or self._piece() or self._order() or self._op()
+        steps = self._weight, self._piece, self._order, self._out_of_step, self._idle, self._op
+        return next(filter(None, (step() for step in steps)))
 
     def _cause(self, kind: str, i: int, j: int, why: Iterable[Note], others: list[int]) -> Cause:
         record, found = self.a.record_of(i), self.ours.partners
         lines: dict[tuple[str, int], Origin] = {}
-        for origin in (self.a.site_of(each).origin for each in others):
+        for origin in (self.a.site_of(each).origin for each in (*others, *self.ours.rivals)):
             if origin.file and (origin.file, origin.line) != (record.file, record.line):
                 lines.setdefault((origin.file, origin.line), origin)
         error = float(found.distance[i]) if found.sketched[i] and not self.ours.near[i] else None
@@ -201,6 +209,53 @@ class Parting:
                 return self._cause("op", i, min(layouts), [Why.OTHER_ORDER()], others)
         return None
 
+    def _out_of_step(self) -> Cause | None:
+        """Of an elementwise op's inputs, one in another order than b's while another is not."""
+        a, b, found = self.a, self.b, self.ours.partners
+        if ops.plain(a.site_of(self.first).origin.op) not in ops.ELEMENTWISE:
+            return None
+        labels, order = self.theirs.partners.contents, {}
+        theirs = list(b.behind([self.other], self.theirs.astray))
+        for i in a.behind([self.first], self.ours.astray):
+            if self.ours.near[i] and (a.telling[i] or a.is_mask[i]) and len(a.shape(i)) > 1:
+                for j in theirs:
+                    if labels[j] == labels[found.other[i]] and a.shape(i) == b.shape(j):
+                        order[i] = j, self._in_order(i, j)
+        if not any(same for _, same in order.values()):
+            return None
+        for i, (j, same) in order.items():
+            if not same:
+                start = self._first_out_of_order(i)
+                return self._cause("op", start, j, [Why.OTHER_ORDER()], [i, self.first])
+        return None
+
+    def _in_order(self, i: int, j: int) -> bool:
+        if self.a.is_mask[i]:
+            whole = reference.sketch_of(np.ones(self.a.size[i], bool))
+            both = self.a.columns.sketch[i] + self.b.columns.sketch[j]
+            opposite = length(both - whole) <= 1e-4 * length(whole)
+            return bool(opposite or self.a.columns.checksum[i] == self.b.columns.checksum[j])
+        return bool(sketch_distance(self.a, i, self.b, j) < CORRELATED)
+
+    def _first_out_of_order(self, i: int) -> int:
+        """Back through the ops that keep the order of their operand's elements."""
+        a = self.a
+        while ops.plain(a.site_of(i).origin.op) in ops.ELEMENTWISE | ops.PLUMBING:
+            before = [k for k in a.operands[i] if a.size[k] == a.size[i] and self.ours.agrees[k]]
+            if len(before) != 1 or any(self._layouts(before[0]).values()):
+                break
+            (i,) = before
+        return i
+
+    def _idle(self) -> Cause | None:
+        """An op that changes nothing, such as a scale of 1, where b has one that does."""
+        j, labels = self.theirs.candidates[0], self.theirs.partners.contents
+        needed = set(labels[self.theirs.inputs(j)].tolist())
+        for i in _idle_before(self.ours, self.first):
+            if needed == {labels[self.ours.partners.other[i]]} and not _idle_before(self.theirs, j):
+                return self._cause("op", i, j, [Why.IDLE()], [self.first])
+        return None
+
     def _op(self) -> Cause:
         first, other, gap = self.first, self.other, self._gap()
         why = [Why.NO_PARTNER() if self.a.computes[first] else Why.RETURNED(), *self._on_weights()]
@@ -233,7 +288,7 @@ class Parting:
         theirs = self.weights(self.theirs, self.other)
         for i in self.weights(self.ours, self.first):
             alike = [j for j in theirs if b.size[j] == a.size[i]]
-            if not (alike and self.ours.agrees[i]):
+            if not (alike and self.ours.agrees[i]) or self.ours.partners.stacked[i]:
                 continue
             same = [j for j in alike if labels[j] == labels[held[i]]]
             if not same:
@@ -242,11 +297,20 @@ class Parting:
             elif len(set(a.shape(i))) < len(a.shape(i)):
                 yield Why.SAME_WEIGHT(ours=named(a, i), theirs=named(b, same[0]))
 
+    def _source(self, i: int) -> int:
+        """The value that it is a rearrangement of."""
+        labels, operands = self.ours.partners.contents, self.a.operands
+        while self.a.rearranges[i] and operands[i] and labels[operands[i][0]] == labels[i]:
+            i = operands[i][0]
+        return i
+
     def remarks(self, cause: Cause) -> Iterator[Note]:
         """The frontier on both sides."""
         found = self.ours.partners
-        for i in self._inputs[::-1][:3]:
+        for i in sorted(set(map(self._source, self._inputs)), reverse=True)[:3]:
             yield Matching.LAST(ours=named(self.a, i), theirs=named(self.b, found.other[i]))
+        if cause.kind == "argument" and cause.record.file:
+            yield Matching.USED(file=cause.record.file, line=cause.record.line)
         if cause.other and cause.other.file and cause.kind == "op":
             module = f" ({cause.other.name})" if cause.other.name else ""
             yield Matching.OTHER(theirs=wording.moment(cause.other) + module)

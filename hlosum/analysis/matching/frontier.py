@@ -20,7 +20,8 @@ from hlosum.formats.sites import NONE
 _SLACK = 12
 """How many ops nearer to the result than the furthest one the first value may be. It keeps out
 what is computed early and used late, such as the scales of later layers."""
-_STEADY, _LEVELS = 4, 12
+_LOOSEST, _LEVELS = 0.1, 12
+_STEADY = 4
 """A frontier that stays over this many doublings of the threshold is a jump, and not rounding."""
 
 
@@ -54,6 +55,8 @@ class Frontier:
         self._heights = np.array(heights)
         self.astray: Mask = self._heights != NONE
         """Whether it has no partner, and leads to a wrong result."""
+        self.rivals: list[int] = []
+        """Where other thresholds put the frontier, if there is no clear jump."""
 
     @cached_property
     def candidates(self) -> list[int]:
@@ -89,14 +92,20 @@ def steadiest(values: Values, partners: Partners, least: float, wrong: Sequence[
 
     As the threshold rises, rounding moves the frontier on bit by bit, and a bug holds it in place.
     """
+    # Past the error of the results themselves, everything agrees.
+    errors = partners.distance[list(wrong)]
+    most = min(_LOOSEST, errors.max(initial=0) / 4)
     tried: list[Frontier] = []
     runs: list[list[Frontier]] = []
     for level in range(_LEVELS):
-        if level and least * 2**level > 0.1:
+        if level and least * 2**level > most:
             break
         tried.append(Frontier(values, partners, least * 2**level, wrong))
         runs = [list(run) for _, run in groupby(tried, lambda each: each.candidates[:1])]
         if len(runs[-1]) == _STEADY:
             break
     run = max(runs, key=len)
-    return run[len(run) // 2]
+    chosen = run[len(run) // 2]
+    if len(run) < _STEADY:
+        chosen.rivals = [value for each in tried for value in each.candidates[:1]]
+    return chosen

@@ -14,6 +14,7 @@ class Why(Statement):
     )
     OTHER_PIECE = "It is not the mask or the piece that b has here."
     OTHER_ORDER = "It has the elements and the shape of b's value, in another order."
+    IDLE = "It leaves its operand as it was, and b changes it here."
     WEIGHT_DIFFERS = "{ours} has no partner in b, which uses {theirs} here."
     WEIGHT_MISSING = "Here b uses {theirs}, which a does not have."
     OTHER_WEIGHT = "It uses {ours}, which holds b's {held}, where b uses {theirs}."
@@ -28,6 +29,7 @@ class Matching(Statement):
 
     BY_VALUE = "Matched by value: {ours:,} of a's {all:,} values have a partner in b."
     LAST = "Last shared: {ours} is b's {theirs}."
+    USED = "It is used at {file}:{line}."
     OTHER = "Side b goes on with {theirs}."
     WEIGHTS = "Inputs and weights of {side} with no partner: {names}."
     STACKED = "The trips were compared as one array, so the one that goes wrong may be later."

@@ -24,6 +24,8 @@ from hlosum.traces.columns import Ints
 CORRELATED = 0.25
 """Sketches that are closer than this are of one value in one layout, right or wrong."""
 _NEIGHBOURS, _LAYOUTS = 4, 4
+_EQUAL = 1e-6
+"""How far the order of its sum can move a norm."""
 
 
 class Partners(NamedTuple):
@@ -65,7 +67,7 @@ class _Index:
         self.values = v = values
         self.contents, first = _contents(values)
         self.layouts, self.row = _layouts(values, self.contents, len(first))
-        kind = v.special + np.where(v.telling, 0, 2 + 2 * v.size)
+        kind = np.where(v.telling, v.special * v.finite, -v.size - v.special / 2)
         points = [_points(v.norm[first], v.low[first], v.high[first], kind[first])]
         self.stacks = list(stacks(values, set(other.size.tolist())))
         for members in self.stacks:
@@ -73,7 +75,7 @@ class _Index:
                 norm = np.linalg.norm(v.norm[members], axis=1)
             low, high = v.low[members].min(axis=1), v.high[members].max(axis=1)
             telling = v.telling[members].any(axis=1) | (v.size[members[:, 0]] == 1) & (low < high)
-            kind = v.special[members].any(axis=1) + np.where(telling, 0, 0.5)
+            kind = v.special[members].any(axis=1) * v.finite[members].sum(axis=1) + ~telling / 2
             points.append(_points(norm, low, high, kind))
         self.points, self.singles = np.concatenate(points), len(first)
         self.first = np.concatenate([first, *(members[:, 0] for members in self.stacks)])
@@ -113,7 +115,7 @@ class _Index:
                 partner[rows[better]],
             )
         best, other = best[self.contents], other[self.contents]
-        better = (best < result.distance) & ~result.sketched
+        better = (np.maximum(best, _EQUAL) < result.distance) & ~result.sketched
         result.distance[better], result.other[better] = best[better], other[better]
         result.stacked[better] = True
 
@@ -138,7 +140,9 @@ def _contents(v: Values) -> tuple[Ints, Ints]:
     keys = np.array([v.norm, v.low, v.high, v.size, v.special, v.telling])[:, at]
     order = np.lexsort(keys)
     keys, new = keys[:, order], np.ones(len(at), bool)
-    new[1:] = (keys[1:, 1:] != keys[1:, :-1]).any(axis=0) | (np.diff(keys[0]) > 1e-6 * keys[0, 1:])
+    new[1:] = (keys[1:, 1:] != keys[1:, :-1]).any(axis=0) | (
+        np.diff(keys[0]) > _EQUAL * keys[0, 1:]
+    )
     labels = np.full(len(v), NONE)
     labels[at[order]] = np.cumsum(new) - 1
     return labels, at[np.unique(labels[at], return_index=True)[1]]

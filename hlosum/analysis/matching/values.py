@@ -53,7 +53,7 @@ class Values:
         self.size = self.table.column("size")[self.site]
         self.special = own.nan_count + own.inf_count > 0
         self.low, self.high = np.nan_to_num(own.min), np.nan_to_num(own.max)
-        finite = own.size - own.nan_count - own.inf_count
+        self.finite = finite = own.size - own.nan_count - own.inf_count
         self.norm: Floats = np.nan_to_num(own.rms) * np.sqrt(finite)
         self.is_float = self.where(lambda s: bool(s.dtype) and dtypes.BY_NAME[s.dtype].is_float)
         self.is_mask = self.where(lambda site: site.dtype == "bool")
@@ -107,7 +107,7 @@ class Values:
     @cached_property
     def discards(self) -> Mask:
         """Whether it can be right though an operand is wrong."""
-        return self._among(_DISCARDING)
+        return self._among(_DISCARDING) | (self.table.column("result")[self.site] > 0)
 
     @cached_property
     def derived(self) -> Mask:
