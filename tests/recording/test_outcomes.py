@@ -116,6 +116,7 @@ def test_host_memory(recorded, level):
 
     trace = recorded(job, level=level)
     assert len(trace.parts) + len(trace.missed) == 2
+    assert trace.complete or jax.default_backend() != "cpu"
 
 
 def test_results_keep_their_shardings_and_weak_types(recorded):
