@@ -31,6 +31,8 @@ BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    if "\nimport torch\n" in page.read_text():
+        pytest.importorskip("torch")
     (tmp_path / "samples").symlink_to(ROOT / "samples")
     monkeypatch.chdir(tmp_path)
     names, interpreter = {}, shlex.quote(sys.executable)

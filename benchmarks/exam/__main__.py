@@ -13,14 +13,16 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.exam import jobs
+from benchmarks.exam import jobs, ports
 from benchmarks.exam.marks import Marks
 from benchmarks.exam.models import MODELS, PUBLISHED
 from benchmarks.exam.questions import KINDS, Paper
 
 everything = MODELS | PUBLISHED
 parser = argparse.ArgumentParser(prog="python -m benchmarks.exam", description=__doc__)
-parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join([*everything, *jobs.JOBS]))
+parser.add_argument(
+    "models", nargs="*", metavar="MODEL", help=", ".join([*everything, *jobs.JOBS, "ports"])
+)
 parser.add_argument("--rounds", type=int, default=1)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--kinds", nargs="*", default=["none", *KINDS], choices=["none", *KINDS])
@@ -28,6 +30,10 @@ parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"])
 given, marks = parser.parse_args(), Marks()
 for name, dtype in itertools.product(given.models or [*MODELS, *jobs.JOBS], given.dtypes):
     marks.case = f"{name} in {dtype}"
+    if name == "ports":  # on the published weights, which are float32
+        for pair in ports.PAIRS.values() if dtype == "float32" else ():
+            ports.sit(marks, pair(tiny=False))
+        continue
     if name in jobs.JOBS:
         jobs.JOBS[name](marks, jnp.dtype(dtype))
         continue

@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 
 import hlosum
-from hlosum.cli import doctor, experiments, modules, record, supervisor, verdicts, views
+from hlosum.cli import doctor, experiments, modules, ports, record, supervisor, verdicts, views
 from hlosum.errors import HlosumError, one_line
 
 BAD_INPUT = 2
 
 app = typer.Typer(rich_markup_mode=None, add_completion=False, pretty_exceptions_enable=False)
-for group in (modules, views, verdicts, experiments, record, doctor):
+for group in (modules, views, verdicts, ports, experiments, record, doctor):
     app.add_typer(group.app)
 
 

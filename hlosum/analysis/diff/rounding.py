@@ -8,10 +8,12 @@ from hlosum.analysis import ops
 from hlosum.analysis.diff import roots
 from hlosum.analysis.diff.estimate import Mask
 from hlosum.analysis.diff.sides import Sides
+from hlosum.formats import dtypes
 
 JUMP = 20
 """How many times its inputs' error, or its dtype's rounding, makes an error a jump."""
 _JUMPS_TRIED = 200
+_ROUNDING = np.array([ops.epsilon(dtype.name) for dtype in dtypes.ALL])
 
 
 def explains(sides: Sides, pair: int, *, recompiled: bool) -> bool:
@@ -51,7 +53,8 @@ def jump(sides: Sides, among: Mask) -> int | None:
     for begin in range(0, len(unequal), 2**16):
         at = unequal[begin : begin + 2**16]
         large = np.zeros(len(pairs), bool)
-        large[at] = pairs.estimate(at).error > JUMP * 2.0**-20
+        least = np.maximum(_ROUNDING[pairs.a.take(at).dtype], _ROUNDING[pairs.b.take(at).dtype])
+        large[at] = pairs.estimate(at).error > JUMP * np.maximum(least, 2.0**-20)
         for index in np.sort(roots.onset(pairs, large).starts).tolist():
             pair = int(pairs.index_a.searchsorted(index))
             if _jumps(sides, pair):
