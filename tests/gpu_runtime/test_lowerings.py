@@ -58,10 +58,6 @@ def test_every_dtype(dtype, way):
 def test_every_dtype_transposed_in_shards_that_cut_rows(dtype):
     if not xla_has(dtype):
         pytest.skip("this XLA cannot hold it")
-    assert_shards_add_up(dtype, None)
-
-
-def assert_shards_add_up(dtype, lower):
     x = values.moderate(dtype, (19, 2 * 44))
     mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,), devices=devices(2))
     with jax.enable_x64(True):
@@ -69,7 +65,7 @@ def assert_shards_add_up(dtype, lower):
             x.shape, x.dtype, sharding=jax.NamedSharding(mesh, P(None, "a"))
         )
         lowered = jax.jit(lambda x: x.T).lower(split)
-    (part,) = hlosum.run(lowered, [x], lower=lower, plain=False)[1].parts
+    (part,) = hlosum.run(lowered, [x], plain=False)[1].parts
     for row, array in zip(part.rows, (x, x.T), strict=True):
         values.assert_same_row(row, reference.measure(array), sketch=True)
 

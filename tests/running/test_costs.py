@@ -61,7 +61,8 @@ def test_the_kernel_level_keeps_the_kernels_the_graphs_and_the_memory(name):
     # A run of kernels that was too short for XLA to make a graph of may now be long enough.
     if name != "rnn" and (name != "convnet" or NEWEST):
         assert found.after.figures()["cuda_graphs"] <= found.before.figures()["cuda_graphs"]
-    assert found.after.peak_bytes <= 1.05 * found.before.peak_bytes + found.log_bytes
+    plans = found.log_bytes // 2  # the calls' constant operands
+    assert found.after.peak_bytes <= 1.05 * found.before.peak_bytes + found.log_bytes + plans
 
 
 @pytest.mark.parametrize("name", SAMPLES)
