@@ -25,7 +25,8 @@ import hlosum
 from benchmarks.exam.marks import Marks, Truth
 from samples.models import gpt2, resnet
 
-RTOL = 1e-5
+RTOL = 4e-6
+"""Tight, since a wrong epsilon moves GPT-2's logits by only 1e-5."""
 PROMPT = "When two runs of the same program disagree, the first thing to check is"
 
 Edit = tuple[str, str]
@@ -68,7 +69,7 @@ GPT2: dict[str, Edit | Misload] = {
 
 RESNET: dict[str, Edit | Misload] = {
     "epsilon": ('running_var"] + 1e-5', 'running_var"] + 1e-3'),
-    "one epsilon": ('"] + 1e-5', '"] + (1e-3 if key == "layer2.0.bn2" else 1e-5)'),
+    "one epsilon": ('"] + 1e-5', '"] + (0.1 if key == "layer2.0.bn2" else 1e-5)'),
     "no root": ("lax.rsqrt(params", "jnp.reciprocal(params"),
     "mean added": ("(x - params[", "(x + params["),
     "batch's mean": ('(x - params[f"{key}.running_mean"])', "(x - x.mean((0, 1, 2)))"),
@@ -176,6 +177,10 @@ def sit(marks: Marks, pair: Pair, bugs: list[str] | None = None, *, show: bool =
                 module, lines = edited(module, bug, file)
             start, forward = time.process_time(), partial(module.forward, pair.config)
             report = hlosum.compare(forward, params, pair.x, b=pair.original, rtol=RTOL)
+        if bug and report.verdict != "different":
+            right = jax.jit(partial(pair.sample.forward, pair.config))(pair.params, pair.x)
+            error = np.linalg.norm(jax.jit(forward)(params, pair.x) - right) / np.linalg.norm(right)
+            print(f"{name} changes the result by {error:.1e}, against a tolerance of {RTOL}")
         first, truth = report.first, Truth(bool(bug), (str(file), max(lines, default=0)))
         # A weight is found if the cause names it.
         if first and (first.line in lines or (bug and f"'{bug[0]}']" in report.causes[0].why)):

@@ -12,7 +12,7 @@ import jax
 from jax.extend.mlir import ir
 
 from hlosum.analysis import arrays, executions, wording
-from hlosum.analysis.diff.align import align
+from hlosum.analysis.diff.align import align, alike
 from hlosum.analysis.diff.estimate import Tolerance
 from hlosum.analysis.diff.results import Outcome
 from hlosum.analysis.diff.traces import Diff
@@ -154,8 +154,9 @@ class Apart(Question):
 
     def locate(self, options: Options, real: Runs) -> tuple[Runs, Report]:
         runs = [self._observed(subject, options) for subject in self.subjects]
-        if self._sizes:
-            crops = _crops(*(trace.tables[0] for _, trace in runs))
+        tables = [trace.tables[0] for _, trace in runs]
+        if self._sizes and _have_corners(tables[0], tables[1], real):
+            crops = _crops(*tables)
             runs = [
                 self._observed(subject, replace(options, crop=crop))
                 for subject, crop in zip(self.subjects, crops, strict=True)
@@ -197,10 +198,15 @@ def _other_sizes(*subjects: Subject) -> arrays.Sizes:
     ours, theirs = (
         signature(mlir.signature(mlir.entry(each.lowering.stablehlo())).inputs) for each in subjects
     )
-    shapes = [(a[0], b[0]) for a, b in zip(ours, theirs, strict=False) if len(a[0]) == len(b[0])]
-    if len(ours) != len(theirs):  # positions then say nothing of which argument is which
-        return set()
+    pairs = ((a[0], b[0]) for a, b in zip(ours, theirs, strict=False))
+    shapes = ((a, b) for a, b in pairs if len(a) == len(b) and sorted(a) != sorted(b))
     return {(m, n) for a, b in shapes for m, n in zip(a, b, strict=True) if m != n}
+
+
+def _have_corners(a: SiteTable, b: SiteTable, real: Runs) -> bool:
+    """Unlike programs with results of one shape only lay their arguments out differently."""
+    ours, theirs = ([array.shape for array in results] for results in real.results)
+    return ours != theirs or alike(a, b, align(a, b), shapes=False)
 
 
 def _crops(a: SiteTable, b: SiteTable) -> list[tuple[tuple[int, tuple[int, ...]], ...]]:

@@ -20,6 +20,8 @@ from hlosum.traces.columns import Ints
 
 Label = Callable[[Site], Hashable]
 _LITERAL = -2
+_ALIKE = 0.9
+"""The share of both programs' ops that must have a partner."""
 
 
 def same_program(a: SiteTable, b: SiteTable) -> bool:
@@ -34,6 +36,18 @@ def same_program(a: SiteTable, b: SiteTable) -> bool:
 def is_foreign(a: SiteTable, b: SiteTable) -> bool:
     """Whether only one is of a compiled program, so that their ops have nothing in common."""
     return a.fingerprint.startswith(EAGER) != b.fingerprint.startswith(EAGER)
+
+
+def alike(a: SiteTable, b: SiteTable, sites: Ints, *, shapes: bool = True) -> bool:
+    """Whether `sites` pairs nearly all their ops, and with `shapes`, with ops of the same shape."""
+    ours, theirs = (
+        [i for i, site in enumerate(table.sites) if site.operands and not ops.is_plumbing(site)]
+        for table in (a, b)
+    )
+    paired = [i for i in ours if sites[i] != NONE]
+    if shapes:
+        paired = [i for i in paired if a.sites[i].shape == b.sites[sites[i]].shape]
+    return len(paired) >= _ALIKE * max(len(ours), len(theirs)) and not is_foreign(a, b)
 
 
 def align(a: SiteTable, b: SiteTable) -> Ints:

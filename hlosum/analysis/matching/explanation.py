@@ -24,6 +24,7 @@ from hlosum.traces.part import Part
 _NEXT, _SUSPECTS, _NEARBY = 16, 64, 40
 """How many of b's first values may be the counterpart; of a's, suspects; and how many values back
 a weight that was never loaded is looked for."""
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "power", "sub", "mul", "div", "pow"}
 
 
 class Match:
@@ -38,6 +39,11 @@ class Match:
         """The tolerance, as a relative error."""
         self.least = max(self.allowed / 100, min(4 * rounding, 1e-6), rounding / 4, 1e-15)
         """Distances below this are taken for rounding."""
+        self._noise = max(4 * rounding, min(64 * rounding, 1e-5))
+
+    def only_rounds(self, wrong: Sequence[int]) -> bool:
+        """Whether those values of `a` fail only because the tolerance leaves rounding no room."""
+        return max(self.allowed, *self.of_a.distance[list(wrong)], 0) < self._noise
 
     def parting(self, ours: Sequence[int], theirs: Sequence[int]) -> Parting:
         """From the values of each side that are known to be wrong."""
@@ -63,10 +69,16 @@ def named(values: Values, value: int) -> str:
     return wording.place(origin) + (f" ({origin.name})" if origin.name else "")
 
 
-def _idle_before(frontier: Frontier, value: int) -> list[int]:
+def _made_before(frontier: Frontier, value: int) -> list[int]:
+    v = frontier.values
+    return [i for i in v.behind([value], ~v.computes) if v.computes[i] and frontier.agrees[i]]
+
+
+def _is_idle(frontier: Frontier, value: int) -> bool:
+    """Whether it is arithmetic that changes nothing, such as a scale of 1."""
     v, labels = frontier.values, frontier.partners.contents
-    made = (i for i in v.behind([value], ~v.computes) if v.computes[i] and frontier.agrees[i])
-    return [i for i in made if labels[i] in labels[v.operands[i]]]
+    is_arithmetic = ops.plain(v.site_of(value).origin.op) in _ARITHMETIC
+    return is_arithmetic and labels[value] in labels[v.operands[value]]
 
 
 class Parting:
@@ -127,7 +139,7 @@ class Parting:
     def cause(self) -> Cause | None:
         if not (self.ours.candidates and self.theirs.candidates):
             return None
-        steps = self._weight, self._piece, self._order, self._out_of_step, self._idle, self._op
+        steps = self._weight, self._piece, self._order, self._out_of_step, self._skipped, self._op
         return next(filter(None, (step() for step in steps)))
 
     def _cause(self, kind: str, i: int, j: int, why: Iterable[Note], others: list[int]) -> Cause:
@@ -247,13 +259,24 @@ class Parting:
             (i,) = before
         return i
 
-    def _idle(self) -> Cause | None:
-        """An op that changes nothing, such as a scale of 1, where b has one that does."""
+    def _skipped(self) -> Cause | None:
+        """A step of b's that is idle in a, or a layer that lacks one of b's weights."""
         j, labels = self.theirs.candidates[0], self.theirs.partners.contents
-        needed = set(labels[self.theirs.inputs(j)].tolist())
-        for i in _idle_before(self.ours, self.first):
-            if needed == {labels[self.ours.partners.other[i]]} and not _idle_before(self.theirs, j):
-                return self._cause("op", i, j, [Why.IDLE()], [self.first])
+        inputs = self.theirs.inputs(j)
+        # A fused op lists the operands of its inner steps too.
+        earlier = labels[list(self.b.behind(inputs[-1:], ~self.b.computes))]
+        needed = set(labels[inputs].tolist()) - set(earlier.tolist()) | {*labels[inputs[-1:]]}
+        if any(_is_idle(self.theirs, each) for each in _made_before(self.theirs, j)):
+            return None
+        lacking = [each for each in self.b.operands[j] if each in self._feeding[1]]
+        lacking = [each for each in lacking if self.b.given[each]]
+        missing = [Why.WEIGHT_MISSING(theirs=named(self.b, each)) for each in lacking[:1]]
+        for i in _made_before(self.ours, self.first):
+            if needed == {labels[self.ours.partners.other[i]]}:
+                same_layer = self.b.site_of(inputs[-1]).origin[1:] == self.b.site_of(j).origin[1:]
+                alone = missing * (same_layer and not self.weights(self.ours, self.first))
+                if why := [Why.IDLE(), *missing] if _is_idle(self.ours, i) else alone:
+                    return self._cause("op", i, j, why, [self.first])
         return None
 
     def _op(self) -> Cause:

@@ -11,26 +11,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlosum.analysis import ops, wording
-from hlosum.analysis.diff.align import is_foreign
+from hlosum.analysis import wording
+from hlosum.analysis.diff.align import alike, is_foreign
 from hlosum.analysis.diff.pairs import Pairs
 from hlosum.analysis.matching.explanation import Match, Parting
 from hlosum.analysis.notes import Remark, Symptom
 from hlosum.analysis.report import Report
 from hlosum.formats import log
-from hlosum.formats.sites import NONE
 
-_ALIKE = 0.9
-"""The share of both programs' ops that must have a partner of the same shape."""
 _OF_STRUCTURE = (Remark.UNMATCHED, Remark.BY_STATISTICS, Remark.CORNERS, Remark.ROUNDING)
 
 
 def reviewed(report: Report, differing: Collection[int]) -> Report:
     """`differing` has the positions of the results that differ, in the culprit's execution."""
-    if not (report.symptom and differing and report.a and report.b):
+    if not (report.a and report.a.parts and report.b and report.b.parts):
         return report
-    pairs = report.culprit_pairs()
-    if pairs is None or not _can_match(pairs) or _alike(pairs):
+    if is_foreign(report.a.parts[0].table, report.b.parts[0].table):
+        report = _without_structure(report)
+    pairs = report.culprit_pairs() if report.symptom and differing else None
+    if pairs is None or not _can_match(pairs):
         return report
     match = Match(pairs.part_a, pairs.part_b, pairs.tolerance)
     parting = at_results(match, differing)
@@ -49,6 +48,11 @@ def at_results(match: Match, differing: Collection[int]) -> Parting:
 
 def blamed(report: Report, match: Match, parting: Parting) -> Report:
     """The report with the cause at the frontier, if there is one."""
+    if match.only_rounds(parting.ours.wrong):
+        if is_foreign(match.a.table, match.b.table):
+            symptom = Symptom.RESULTS_DIFFER(when="")
+            report = replace(report, symptom=symptom, causes=[], alternatives=())
+        return report.remarking([Remark.ROUNDING()])
     if (cause := parting.cause()) is None:
         return report
     assert report.symptom is not None
@@ -57,12 +61,17 @@ def blamed(report: Report, match: Match, parting: Parting) -> Report:
         where=wording.moment(cause.record),
         when=dict(report.symptom.facts).get("when", ""),
     )
-    kept = [note for note in report.remarks if note.kind not in _OF_STRUCTURE]
+    kept = _without_structure(report).remarks
     remarks = (*parting.remarks(cause), *match.remarks(parting.ours.threshold), *kept)
     return replace(
         report, symptom=symptom, causes=[cause], remarks=remarks, alternatives=(), more_causes=0,
         following=0, first_difference=None, jump=None,
     )  # fmt: skip
+
+
+def _without_structure(report: Report) -> Report:
+    kept = (note for note in report.remarks if note.kind not in _OF_STRUCTURE)
+    return replace(report, remarks=tuple(kept))
 
 
 def _can_match(pairs: Pairs) -> bool:
@@ -72,17 +81,7 @@ def _can_match(pairs: Pairs) -> bool:
     return all(
         table.level == "op" and table.rows is log.CURRENT and not table.column("per_device").any()
         for table in (alignment.a, alignment.b)
-    )
-
-
-def _alike(pairs: Pairs) -> bool:
-    a, b, sites = pairs.alignment.a, pairs.alignment.b, pairs.alignment.sites
-    ours, theirs = (
-        [i for i, site in enumerate(table.sites) if site.operands and not ops.is_plumbing(site)]
-        for table in (a, b)
-    )
-    paired = sum(sites[i] != NONE and a.sites[i].shape == b.sites[sites[i]].shape for i in ours)
-    return bool(paired >= _ALIKE * max(len(ours), len(theirs))) and not is_foreign(a, b)
+    ) and not alike(alignment.a, alignment.b, alignment.sites)
 
 
 def _finds_more(pairs: Pairs, parting: Parting) -> bool:

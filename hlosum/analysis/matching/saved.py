@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from hlosum.analysis.notes import Checked, Note
 from hlosum.analysis.report import Asks, Cause, Report
 from hlosum.formats.sites import Origin
 from hlosum.traces.builder import Builder
+from hlosum.traces.columns import Ints
 from hlosum.traces.trace import Trace
 
 _SAVED, _LISTED = "saved", 12
@@ -115,7 +118,7 @@ class _Search:
         before, after = (distances[f.inputs(f.candidates[0])] for f in (tight, loose))
         return bool(len(before) and len(after) and after.max() > 10 * before.max())
 
-    def _counterpart(self, j: int, astray: np.ndarray) -> tuple[bool, int] | None:
+    def _counterpart(self, j: int, astray: Ints) -> tuple[bool, int] | None:
         """The run's attempt at a saved value: the most similar, or else the last of its size."""
         a, b = self._match.a, self._match.b
         sized = astray[a.size[astray] == b.size[j]]
@@ -132,11 +135,13 @@ class _Search:
     def cause(self, parting: Parting) -> Cause | None:
         """A saved weight that is not reproduced comes first, if the gap uses one of its shape."""
         a, b = self._match.a, self._match.b
-        lone = np.flatnonzero(a.given & parting.ours.astray).tolist()
-        weights = (self._match.of_b.other[: len(self._names)][self._reproduced]).tolist()
-        if parting.ours.candidates and a.given[weights].any():
-            for j in np.flatnonzero(~self._reproduced).tolist():
-                for i in lone:
-                    if j not in parting.theirs.wrong and sorted(a.shape(i)) == sorted(b.shape(j)):
-                        return parting.at_weight(i, j)
+        most = 2 * (a.given & parting.ours.agrees).sum() > (a.given & a.telling).sum()
+        gap = a.behind(parting.ours.wrong, parting.ours.astray)
+        lone = sorted(i for i in gap if a.given[i] and parting.ours.astray[i])
+        for i, j in product(lone, np.flatnonzero(~self._reproduced).tolist()):
+            # An activation may have a weight's shape, so there must be some sign that it is one.
+            keys = re.findall(r"[\w./]+", a.site_of(i).origin.name)
+            is_weight = j not in parting.theirs.wrong and (most or self._names[j] in keys)
+            if is_weight and sorted(a.shape(i)) == sorted(b.shape(j)) and parting.ours.candidates:
+                return parting.at_weight(i, j)
         return parting.cause()

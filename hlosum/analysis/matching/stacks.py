@@ -38,7 +38,9 @@ def _families(values: Values) -> Iterator[Ints]:
 
     usable = values.recorded & values.is_float & ~values.rearranges
     in_loop = values.table.column("loop")[values.site] != NONE
-    for keys, among in ((values.site, usable & in_loop), (values.per_site(label), usable)):
+    # Any way of cutting an array up would stack into it again, the wrong ones too.
+    whole = usable & (values.computes | values.given)
+    for keys, among in ((values.site, usable & in_loop), (values.per_site(label), whole)):
         at = np.flatnonzero(among)
         at = at[np.argsort(keys[at], kind="stable")]
         for family in np.split(at, np.flatnonzero(np.diff(keys[at])) + 1):

@@ -57,6 +57,7 @@ def run(
     with ExitStack() as stack:
         stack.enter_context(hooks.register_module_forward_pre_hook(observer.enter))
         stack.enter_context(hooks.register_module_forward_hook(observer.leave, always_call=True))
+        stack.enter_context(_unfused())
         if restore:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(observer.restoring())
@@ -73,6 +74,23 @@ def run(
     provenance = {"hlosum": __version__, "torch": str(torch.__version__)}
     trace = builder.finish(name, sites, provenance)
     return Run(output, results, trace, observer.random, builder.kept)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """PyTorch would otherwise run a whole transformer layer, or a whole LSTM, as one op."""
+    fast, dnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
+
+    def choose(module: torch.nn.Module, _: Any) -> None:
+        torch.backends.mkldnn.enabled = dnn and not isinstance(module, torch.nn.RNNBase)
+
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with hooks.register_module_forward_pre_hook(choose):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+        torch.backends.mkldnn.enabled = dnn
 
 
 def is_readable(value: Any) -> bool:

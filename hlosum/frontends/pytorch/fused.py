@@ -1,6 +1,6 @@
 """The steps inside PyTorch's fused ops, which a port writes on lines of their own.
 
-They are computed beside the real op, only to be recorded.
+They are computed beside the real op, only to be recorded, so some go unused.
 """
 
 from __future__ import annotations
@@ -55,6 +55,14 @@ def _layer_norm(
     return _standardised(input.float(), list(range(-len(normalized_shape), 0)), eps, weight)
 
 
+def _rms_norm(
+    input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None
+) -> Tensor:
+    squares = input.float().square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    eps = torch.finfo(input.dtype).eps if eps is None else eps
+    return _normalised(input, None, squares, eps, weight)
+
+
 def _group_norm(input: Tensor, N: int, group: int, eps: float, **_: Any) -> Tensor:
     return _standardised(input.float().reshape(N, group, -1), [2], eps, None)
 
@@ -98,6 +106,7 @@ STEPS: dict[str, Steps] = {
     "baddbmm": _baddbmm,
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,
+    "_fused_rms_norm": _rms_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
