@@ -28,6 +28,9 @@ from hlosum.rewrite.reference.listing import Listing
 from hlosum.rewrite.reference.roles import Role
 from hlosum.rewrite.reference.widening import Widening, drop
 
+KEEPING_CASTS: dict[str, Any] = {"xla_allow_excess_precision": False}
+"""Without it, XLA may drop a cast to a narrow type and back."""
+
 _ONE, _GAIN, _SCALE, _FUEL, _SHARED = range(5)
 _UNKNOWN_TRIPS, _LITTLE_WORK = 1000, 5e6
 """Below so many elements, optimising takes longer than all the experiments."""
@@ -97,7 +100,7 @@ def simulated(module: ir.Module, switches: Switches, platform: str) -> ir.Module
 
 def compiler_options(listing: Listing, platform: str) -> dict[str, Any]:
     """Not the program's own, which may be what is wrong, and not what `XLA_FLAGS` may ask for."""
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    options = dict(KEEPING_CASTS)
     if platform == "cpu":
         options |= {"xla_cpu_enable_fast_math": False, "xla_cpu_experimental_ynn_fusion_type": ""}
     return options | quick_options(listing, platform)

@@ -19,6 +19,7 @@ from hlosum.running import copies, program
 from tests.conftest import devices
 
 bf16, f32 = jnp.bfloat16, jnp.float32
+in_float64 = pytest.mark.hardware  # the stand-in has no float64 matrix products or sines
 QUICK = ("running_total", "segment_dropped")
 LEFT_TO_THE_BENCHMARK = ("variance_in_one_pass", "timesteps_in_bf16", "moving_average")
 
@@ -46,7 +47,9 @@ def variance(x):
     "fault",
     [
         pytest.param(
-            f, id=f.layer.__name__, marks=() if f.layer.__name__ in QUICK else pytest.mark.slow
+            f,
+            id=f.layer.__name__,
+            marks=() if f.layer.__name__ in QUICK else (pytest.mark.slow, in_float64),
         )
         for f in FAULTS
         if f.layer.__name__ not in LEFT_TO_THE_BENCHMARK
@@ -82,6 +85,7 @@ def test_a_cancellation_is_named_with_the_lines_that_feed_it_and_their_true_erro
     assert hlosum.audit(variance, x, rtol=10 * error).verdict == "clean"
 
 
+@in_float64
 def test_the_cast_is_blamed_and_not_the_cosine_where_the_loss_shows():
     def rotate(x):
         positions = jnp.arange(len(x)).astype(x.dtype)
@@ -105,7 +109,7 @@ def test_a_gradient_that_underflows_inside_a_custom_vjp():
         return x
 
     def backward(_, gradient):
-        sent = gradient.astype(jnp.float16)
+        sent = lax.optimization_barrier(gradient.astype(jnp.float16))
         return (sent.astype(f32),)
 
     identity.defvjp(lambda x: (x, None), backward)
@@ -205,6 +209,7 @@ def test_hashes_and_generators_may_wrap_and_so_may_a_sum_that_comes_back():
     assert hlosum.audit(mixed, np.arange(50, dtype=np.int32), jax.random.key(0)).verdict == "clean"
 
 
+@in_float64
 def test_a_gradient_that_is_zero_but_for_noise_raises_no_alarm():
     def loss(bias, w, x):
         h = x @ w + bias
@@ -323,6 +328,7 @@ def test_a_fused_multiply_add_is_rounding_and_no_miscompile():
 
 
 @pytest.mark.slow
+@in_float64
 def test_more_layers_take_no_more_compiles(monkeypatch):
     def model(x, weights):
         for w in weights:

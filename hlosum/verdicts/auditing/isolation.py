@@ -21,7 +21,7 @@ from hlosum.rewrite.reference.measurements import Measure
 from hlosum.rewrite.reference.roles import Role
 from hlosum.rewrite.reference.widening import FLOAT32, FLOAT64
 from hlosum.running import xla_options
-from hlosum.verdicts.auditing import changes, lines, rounding, search
+from hlosum.verdicts.auditing import changes, explanations, lines, rounding, search
 from hlosum.verdicts.auditing.observations import Finding, Observation, observe
 from hlosum.verdicts.auditing.reference import Reference
 from hlosum.verdicts.auditing.statements import Why
@@ -58,27 +58,31 @@ def finding(reference: Reference, cure: Mapping[str, Any] | None = None) -> Find
     line, *others = search.fewest(every, cures)
     kinds: dict[object, list[int]] = {}
     for site in line:
-        kinds.setdefault((listing.sites[site].origin.op, listing.is_backward(site)), []).append(
-            site
-        )
+        key = listing.sites[site].origin.op, listing.is_backward(site)
+        kinds.setdefault(key, []).append(site)
     ops = list(kinds.values())[::-1]
     sites = ops[search.first_needed(ops, lambda some: cures([*others, *some]))]
     whole = frozenset(lines.flat([line, *others]))
-    seen = observe(reference, [i for i in sites if listing.roles[i] is Role.ROUNDS])
+    subtractions = explanations.subtractions(listing, [line, *others[:3]])
+    every_seen = observe(
+        reference, {*(i for i in sites if listing.roles[i] is Role.ROUNDS), *subtractions}
+    )
+    seen = [each for each in every_seen if each.point.site in sites]
     narrow = listing.dtype(sites[0]).bits < 32
     floats = next((each for each in (None, *[FLOAT32] * narrow) if tried(whole, each)[0]), FLOAT64)
     apart, errors = floats is None, tried(whole, floats)[1]
     how = f"in {floats.name}" if floats else "compiled apart"
-    kind, (point, why) = "rounding", rounding.described(reference, sites[0], seen)
+    kind, (point, why) = "rounding", explanations.described(reference, sites[0], seen)
     if (not apart and _within_bounds(reference, sites[0], seen)) or is_sensitive(reference):
-        why = Why.FUSED() if apart else why
+        cancels = explanations.cancellation(every_seen, subtractions)
+        point, why = (point, Why.FUSED()) if apart else cancels or (point, why)
     else:
         kind, dtype = "miscompile", listing.sites[sites[0]].dtype
         point = max(seen, key=lambda each: each[Measure.ERROR]).point if seen else point
         why = Why.COMBINED() if apart else Why.ALONE(dtype=dtype)
-    further = tuple(group[0] for group in others)
-    remedy = lines.remedy(reference, [point.site, *further], how, errors, cured=True)
-    return Finding(kind, point, why, worst, before, remedy, others=further)
+    firsts = [group[0] for group in lines.by_line(reference, [point.site, *sorted(whole)], int)]
+    remedy = lines.remedy(reference, firsts, how, errors, cured=True)
+    return Finding(kind, point, why, worst, before, remedy, others=tuple(firsts[1:]))
 
 
 def _by_options(reference: Reference, options: Mapping[str, Any]) -> Finding | None:

@@ -50,10 +50,8 @@ def observe(
 ) -> list[Observation]:
     """In the order in which they ran."""
     module = measurements.measured(reference.module, sites, indexing)
-    subject = reference.subject
-    options = subject.compiler_options | simulation.quick_options(
-        reference.listing, subject.platform
-    )
+    quick = simulation.quick_options(reference.listing, reference.subject.platform)
+    options = reference.subject.compiler_options | simulation.KEEPING_CASTS | quick
     copy = reference.copy(module, "measuring single ops", options)
     values: dict[Point, dict[Measure, float]] = defaultdict(dict)
     for record in copy.trace(Options(include=f"name:{measurements.PREFIX}")).records:

@@ -10,13 +10,12 @@ from itertools import islice
 from hlosum.analysis.notes import Note
 from hlosum.formats.dtypes import DType
 from hlosum.formats.options import Point
-from hlosum.rewrite.reference import numbers, remedies, roles
+from hlosum.rewrite.reference import numbers, remedies
 from hlosum.rewrite.reference.measurements import Measure
-from hlosum.rewrite.reference.roles import Role
 from hlosum.rewrite.reference.simulation import Switch
 from hlosum.rewrite.reference.widening import FLOAT32, FLOAT64
 from hlosum.running.subjects import Arrays
-from hlosum.verdicts.auditing import lines, search, statements
+from hlosum.verdicts.auditing import explanations, lines, search, statements
 from hlosum.verdicts.auditing.observations import Finding, Observation, observe
 from hlosum.verdicts.auditing.reference import Reference
 from hlosum.verdicts.auditing.statements import Why
@@ -27,8 +26,6 @@ EXPLAINS = 5
 _MARGIN = 0.7
 _FEW = 4
 """Lines that are weighed one by one. Past these an error is spread out, and groups will do."""
-_CANCELS = 16
-_MOST_CANDIDATES = 64
 
 Line = tuple[Switch, ...]
 
@@ -107,13 +104,17 @@ class _Search:
 
     def _explained(self, switch: Switch, chosen: list[Line], tried: tuple[Line, ...]) -> Finding:
         reference, (_, floats, errors) = self._reference, self._tried(tried)
-        subtractions = self._subtractions(chosen)
+        subtractions = explanations.subtractions(
+            self._listing, [_sites(line) for line in chosen[:_FEW]]
+        )
         seen = observe(reference, {*_sites(chosen[0]), *subtractions})
         own = [each for each in seen if each.point.site in switch.sites]
-        kind, culprit, why = (
-            self._out_of_range(tried, own, errors[0])
-            or _cancellation([each for each in seen if each.point.site in subtractions])
-            or ("rounding", *described(reference, switch.sites[0], own))
+        kind, culprit, why = self._out_of_range(tried, own, errors[0]) or (
+            "rounding",
+            *(
+                explanations.cancellation(seen, subtractions)
+                or explanations.described(reference, switch.sites[0], own)
+            ),
         )
         firsts = [culprit.site, *(line[0].sites[0] for line in chosen)]
         remedy = lines.remedy(reference, firsts, f"in {floats.name}", errors, cured=True)
@@ -126,21 +127,6 @@ class _Search:
         ranked = search.heaviest(line, lambda some: self._only([some]), 2)
         best = list(islice(ranked, 2))
         return min((s for s, weight in best if weight >= best[0][1] / 2), key=lambda s: s.sites)
-
-    def _subtractions(self, chosen: Sequence[Line]) -> set[int]:
-        """Where the first line's error could be magnified: on it, or where it meets another's."""
-        listing, own = self._listing, set(_sites(chosen[0]))
-        first, *others = (listing.downstream(_sites(line)) for line in chosen[:_FEW])
-
-        def could_cancel(site: int) -> bool:
-            operands = set(listing.sites[site].operands)
-            meets = site in own or any(operands & reached for reached in others)
-            adds = listing.sites[site].origin.op in roles.ADDITIONS
-            return (
-                adds and listing.roles.get(site) is Role.ROUNDS and meets and bool(operands & first)
-            )
-
-        return set(islice(filter(could_cancel, sorted(first)), _MOST_CANDIDATES))
 
     def _out_of_range(
         self, chosen: tuple[Line, ...], seen: Sequence[Observation], before: float
@@ -171,37 +157,3 @@ class _Search:
 
 def _sites(switches: Sequence[Switch]) -> list[int]:
     return lines.flat(switch.sites for switch in switches)
-
-
-def _cancellation(seen: Sequence[Observation]) -> tuple[str, Point, Note] | None:
-    most = max((each[Measure.CANCELLATION] for each in seen), default=0)
-    if most < _CANCELS:
-        return None
-    first = next(each for each in seen if each[Measure.CANCELLATION] >= max(most / 4, _CANCELS))
-    return (
-        "rounding",
-        first.point,
-        Why.CANCELS(times=statements.number(first[Measure.CANCELLATION])),
-    )
-
-
-def described(reference: Reference, site: int, seen: Sequence[Observation]) -> tuple[Point, Note]:
-    """The execution of an op that loses most to rounding, and how."""
-    listing = reference.listing
-    dtype = listing.dtype(site)
-    if not seen:
-        return Point(site), Why.UNMEASURED()
-    stalled = max(seen, key=lambda each: each.share(Measure.ABSORBED))
-    if stalled.share(Measure.ABSORBED) > 0.25:
-        share = statements.share(stalled[Measure.ABSORBED], stalled[Measure.ELEMENTS])
-        return stalled.point, Why.ABSORBS(share=share, dtype=dtype.name)
-    worst = max(seen, key=lambda each: each[Measure.ERROR])
-    if worst[Measure.ERROR] > 4 * 2.0 ** -(dtype.mantissa or 0) and worst[Measure.SLACK]:
-        error = statements.number(worst[Measure.ERROR])
-        return worst.point, Why.ACCUMULATES(dtype=dtype.name, error=error)
-    largest = max(seen, key=lambda each: each[Measure.EXTREME])
-    return largest.point, Why.CASTS(
-        dtype=dtype.name,
-        bits=numbers.digits(listing, site, reference.subject.platform) + 1,
-        extreme=statements.number(largest[Measure.EXTREME]),
-    )
