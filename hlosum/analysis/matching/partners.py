@@ -104,8 +104,11 @@ class _Index:
     def _share(self, result: Partners, distance: Floats, partner: Ints) -> None:
         """Give each stack's partner to the members that lack a better, in all their layouts."""
         best, other, start = np.full(self.singles + 1, np.inf), np.full(self.singles + 1, NONE), 0
+        paired = (result.distance <= 100 * _EQUAL) & ~result.stacked
         for members in self.stacks:
             rows = start + np.flatnonzero(np.isfinite(distance[start : start + len(members)]))
+            # Where most members have partners of their own, the stack would only hide the rest.
+            rows = rows[paired[members[rows - start]].mean(axis=1) <= 0.5]
             labels = self.contents[members[rows - start]]
             start += len(members)
             rows = np.broadcast_to(rows[:, None], labels.shape)
