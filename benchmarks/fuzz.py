@@ -41,7 +41,7 @@ from hlosum.analysis.nan.search import nan_origin
 from hlosum.dialects.loading import write
 from hlosum.dialects.loading.read import read
 from hlosum.exports import terminal
-from hlosum.formats import array_files
+from hlosum.formats import array_files, log
 from hlosum.traces import storage
 
 SECONDS, GROWTH_KIB = 10, 2**19
@@ -107,8 +107,8 @@ def resealed(data: bytes, rng: random.Random) -> bytes:
         frames[1][0] = message.SerializeToString()
     elif how < 0.8:
         frame = rng.choice([each for each in frames if each[1]])
-        words = np.frombuffer(frame[1], "<u4").reshape(-1, 22).copy()
-        row, column = rng.randrange(len(words)), rng.choice((0, 0, rng.randrange(22)))
+        words = np.frombuffer(frame[1], "<u4").reshape(-1, log.CURRENT.words).copy()
+        row, column = rng.randrange(len(words)), rng.choice((0, 0, rng.randrange(words.shape[1])))
         words[row, column] = rng.choice((rng.randrange(40), rng.choice(_EDGES)))
         frame[1] = words.tobytes()
     elif how < 0.93:
