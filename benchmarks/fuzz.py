@@ -106,7 +106,7 @@ def resealed(data: bytes, rng: random.Random) -> bytes:
         message.table = damaged_table(message.table, rng)
         frames[1][0] = message.SerializeToString()
     elif how < 0.8:
-        frame = rng.choice([each for each in frames if each[1]])
+        frame = rng.choice([each for each in frames if len(each[1]) >= 4 * log.CURRENT.words])
         words = np.frombuffer(frame[1], "<u4").reshape(-1, log.CURRENT.words).copy()
         row, column = rng.randrange(len(words)), rng.choice((0, 0, rng.randrange(words.shape[1])))
         words[row, column] = rng.choice((rng.randrange(40), rng.choice(_EDGES)))
