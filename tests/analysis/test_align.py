@@ -103,3 +103,11 @@ def test_a_dropped_term_is_named_and_not_what_only_fed_it(level):
     assert any(
         op.text.endswith("# edit") for op in (first.record, *first.suspects[: level != "op"])
     )
+
+
+def test_a_constant_that_a_filter_hides_is_still_told_apart():
+    def scaled(by):
+        return hlosum.trace(lambda x: jnp.tanh(x * by), exclude="op:constant|broadcast")(ARGS[1])[1]
+
+    cause = hlosum.diff(scaled(2.0), scaled(3.0)).causes[0]
+    assert (cause.kind, cause.record.op) == ("edit", "stablehlo.multiply")

@@ -65,6 +65,7 @@ def align(a: SiteTable, b: SiteTable) -> Ints:
     else:
         # A kernel's name says less about its value than an op's does, so its shape has to agree.
         loose = [_place, _shape, _op] if a.level == "op" else [_kernel]
+        pairing.by_flow(_exact, by_literals=True)
         pairing.by_flow(_exact)
         pairing.by_flow(_exact, loose[0])
         pairing.by_count(loose[0])
@@ -137,6 +138,11 @@ class _Side:
         self._left = [i for i in self._left if partners[i] == NONE]
         return self._left
 
+    def literals(self, number: int) -> tuple[str, ...]:
+        """The constants among its operands, as they are spelled."""
+        constants = (i for i in self.sites[number].operands if self.source[i] == _LITERAL)
+        return tuple(self.sites[ops.source(self.table, i)].attributes for i in constants)
+
     def sources(self, number: int) -> list[int]:
         site = self.sites[number]
         return [self.source[i] for i in site.operands[: 1 if site.kind == Kind.CARRY else None]]
@@ -181,18 +187,22 @@ class _Pairing:
                 self.forward[self.backward[j]] = NONE
             self.forward[i], self.backward[j] = j, i
 
-    def by_flow(self, *labels: Label) -> None:
-        """Pair sites that share a label and whose operands are paired."""
+    def by_flow(self, *labels: Label, by_literals: bool = False) -> None:
+        """Pair sites that share a label and whose operands are paired, or are constants."""
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for j in self.b.left(self.backward):
-            context = self.b.depth[j], self._ordered(self.b.sources(j))
+            context = (
+                self.b.depth[j],
+                self._ordered(self.b.sources(j)),
+                by_literals and self.b.literals(j),
+            )
             for label in labels:
                 waiting[label, label(self.b.sites[j]), context].append(j)
         for i in self.a.left(self.forward):
             sources = [s if s == _LITERAL else self.forward[s] for s in self.a.sources(i)]
             if NONE in sources:
                 continue
-            context = self.a.depth[i], self._ordered(sources)
+            context = self.a.depth[i], self._ordered(sources), by_literals and self.a.literals(i)
             for label in labels:
                 queue = waiting.get((label, label(self.a.sites[i]), context))
                 while queue and self.forward[i] == NONE:

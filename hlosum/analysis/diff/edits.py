@@ -12,6 +12,7 @@ from hlosum.analysis.diff.pairs import BITS
 from hlosum.analysis.diff.sides import Sides, both, placed_at
 from hlosum.analysis.report import Cause
 from hlosum.formats import dtypes
+from hlosum.formats.sites import Site, SiteTable
 from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record, record_at
 
@@ -61,11 +62,23 @@ def among_ops(sides: Sides, pair: int) -> Cause | None:
     ours, theirs = sides.sites[pairs.a.site[pair]], alignment.b.sites[pairs.b.site[pair]]
     if ours.origin.op != theirs.origin.op:
         return sides.at(pair, "edit", f"Program b has {wording.place(theirs.origin)} instead.")
+    if (
+        alike
+        and not any(regions)
+        and _constants(alignment.a, ours) != _constants(alignment.b, theirs)
+    ):
+        return sides.at(pair, "edit", "The programs give this op different constants.")
     if values[0] != values[1] and not any(regions) and alike:
         inputs = sides.inputs(pair)
         if not pairs.unequal[inputs].any() and (pairs.how[inputs] == BITS).all():
             return sides.at(pair, "edit", "The programs give this op different operands.")
     return None
+
+
+def _constants(table: SiteTable, site: Site) -> list[str]:
+    """As they are spelled, which a filter does not hide."""
+    sources = (ops.source(table, i) for i in site.operands)
+    return [table.sites[i].attributes for i in sources if ops.is_literal(table, i)]
 
 
 def _nearest(flow: Flow, passed_on: set[int], index: int) -> tuple[bool, int]:
