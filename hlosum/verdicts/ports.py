@@ -159,7 +159,10 @@ class AgainstTorch(_Port):
         shape = ours.shape or ()
         if ours.iteration:
             raise InputError("it is inside a loop")
-        array: Array = self._ran(keep=theirs.site).kept
+        again = self._ran(keep=theirs.site)
+        if again.trace.tables[0].fingerprint != self._run.trace.tables[0].fingerprint:
+            raise InputError("side b runs other ops each time")
+        array: Array = again.kept
         if array.size != math.prod(shape):
             raise InputError("the two sides' values do not correspond")
         others = () if same_shape(array.shape, shape) else layouts.transposes(array, shape)

@@ -71,6 +71,7 @@ def test_both_sides_lines_are_named(sides, bug, module):
     assert (cause.other.file, cause.other.name) == (__file__, module), report
     assert any(note.startswith("Confirmed") for note in report.notes), report
     assert (bug == "transposed") == ("of p['mix.weight'] swapped" in str(report))
+    assert "no partner" in report._repr_html_()
 
 
 @pytest.mark.parametrize("fill", [np.zeros_like, np.sqrt])
@@ -78,6 +79,15 @@ def test_a_misloaded_weight_is_named(sides, fill):
     cause = compare(sides, **{"norm.bias": fill(sides[0]["norm.bias"])}).causes[0]
     assert (cause.record.name, cause.other.name) == ("p['norm.bias']", "norm.bias")
     assert cause.kind == "argument" and "norm.bias" in cause.record.text
+
+
+def test_a_transformer_layer_and_an_lstm_are_seen_inside():
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        names = {record.name for record in hlosum.trace(layer.eval())(x)[1].records}
+        steps = [record.op for record in hlosum.trace(torch.nn.LSTM(8, 4))(x)[1].records]
+    assert {"norm1", "linear2", "self_attn"} <= names and "aten.sigmoid_" in steps
+    assert torch.backends.mha.get_fastpath_enabled() and torch.backends.mkldnn.enabled
 
 
 def test_bfloat16(sides):

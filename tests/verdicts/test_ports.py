@@ -78,6 +78,14 @@ def test_a_misloaded_layer_of_a_stack_is_named():
     assert (cause.kind, cause.record.name, cause.other.name) == ("argument", "stacked", "layers[1]")
 
 
+def test_rounding_alone_blames_no_line_by_value():
+    report = hlosum.compare(
+        partial(scanned, bug="none"), STACKED, X, b=(unrolled, (list(STACKED), X))
+    )
+    assert report.verdict == "different" and "looks like rounding" in str(report)
+    assert "no partner" not in str(report)
+
+
 def members(w, xs):
     def one(x):
         for _ in range(2):
@@ -199,6 +207,7 @@ def test_files_from_the_command_line(suffix, tmp_path, capsys):
     arrays = {name: np.ascontiguousarray(array) for name, array in SAVED.items()}
     np.savez(saved, **arrays) if suffix == "npz" else save_file(arrays, saved)
     words = "compare", module, saved, "--inputs", inputs, "--rtol", RTOL, "--json"
+    words += "--html", tmp_path / "report.html"
     assert run(list(map(str, words))) == 1
     assert json.loads(capsys.readouterr().out)["first"]["text"].endswith("# gap")
 

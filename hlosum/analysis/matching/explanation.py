@@ -57,7 +57,7 @@ class Match:
         for side, v, others in (("a", self.a, self.of_a), ("b", self.b, self.of_b)):
             lone = np.flatnonzero(v.given & v.telling & (others.distance > threshold))
             if len(lone):
-                names = wording.listed(named(v, each) for each in lone)
+                names = wording.listed(named(v, each) for each in lone.tolist())
                 yield Matching.WEIGHTS(side=side, names=names)
 
 

@@ -111,7 +111,7 @@ class _Index:
             rows = rows[paired[members[rows - start]].mean(axis=1) <= 0.5]
             labels = self.contents[members[rows - start]]
             start += len(members)
-            rows = np.broadcast_to(rows[:, None], labels.shape)
+            rows, labels = np.repeat(rows, members.shape[1]), labels.reshape(-1)
             better = distance[rows] < best[labels]
             best[labels[better]], other[labels[better]] = (
                 distance[rows[better]],

@@ -114,7 +114,7 @@ def as_numpy(tensor: Tensor) -> NDArray[Any]:
     return np.asarray(tensor.numpy(force=True)).view(dtype)
 
 
-class _Observer(TorchDispatchMode):
+class _Observer(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, builder: Builder) -> None:
         super().__init__()
         self.builder, self.names = builder, WeakIdKeyDictionary()
@@ -124,7 +124,7 @@ class _Observer(TorchDispatchMode):
         self._theirs = WeakIdKeyDictionary()
         """The storages that the run did not make."""
         self._before: list[tuple[Tensor, Tensor]] = []
-        self._arguments = 0
+        self._arguments, self._restores = 0, False
 
     def learn(self, root: torch.nn.Module, prefix: str) -> None:
         named = root.named_modules, root.named_parameters, root.named_buffers
@@ -141,6 +141,7 @@ class _Observer(TorchDispatchMode):
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
+        self._restores = True
         try:
             yield
         finally:
@@ -180,7 +181,7 @@ class _Observer(TorchDispatchMode):
         # Batch norm's schemas do not declare that it updates its statistics.
         writes += ["running_mean", "running_var"] * bool(given.get("training"))
         written = [x for _, x in leaves([given.get(each) for each in writes]) if is_readable(x)]
-        if torch.Tag.inplace_view not in op.tags:
+        if self._restores and torch.Tag.inplace_view not in op.tags:
             self._before += [(x, x.clone()) for x in written if x.untyped_storage() in self._theirs]
 
         output = op(*args, **kwargs)
