@@ -34,6 +34,7 @@ KEEPING_CASTS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _ONE, _GAIN, _SCALE, _FUEL, _SHARED = range(5)
 _UNKNOWN_TRIPS, _LITTLE_WORK = 1000, 5e6
 """Below so many elements, optimising takes longer than all the experiments."""
+_LEAN = 1 / 16
 _FLOAT64_NOISE = 30
 """Bits for the noise of a float64 op, which must stand out from the reference's own."""
 _LEFT_BARE = roles.named("dynamic_update_slice scatter convert optimization_barrier custom_call")
@@ -217,7 +218,8 @@ class _Simulation(Widening):
         if role in (Role.BITS, Role.GIVEN):
             return
         if self._sums_gradient(site) or self._may_tie(site):
-            op.operands[0] = self._noisy(Tensor(op.operands[0]), self._term_digits(site)).value
+            terms, bits = Tensor(op.operands[0]), self._term_digits(site)
+            op.operands[0] = self._noisy(terms, bits, leaning=self._sums_gradient(site)).value
         results = [each for each in op.results if each in listing.site_of]
         if limits is not None:
             results[0] = self._disturb(op, limits, self._checks[site])
@@ -253,11 +255,13 @@ class _Simulation(Widening):
         narrow = source.convert(self.listing.dtype(site).mlir).convert(x.element)
         return self._controls.choose(self._number[site], narrow, x)
 
-    def _noisy(self, x: Tensor, bits: int) -> Tensor:
+    def _noisy(self, x: Tensor, bits: int, *, leaning: bool = False) -> Tensor:
+        """Terms that share a rounded part err the same way, so with `leaning` errors add up."""
         if x.element != "f64":
             return x
         scale, bits = x.like(self._controls.value(_SCALE)), min(bits, _FLOAT64_NOISE)
         error = numbers.with_digits(x * scale, bits).apply("divide", scale) - x
+        error = error + x.apply("abs") * (_LEAN * 2.0**-bits) if leaning else error
         noisy = x + error * self._controls.value(_GAIN)
         return builder.where(x.apply("is_finite", element="i1"), noisy, x)
 

@@ -208,6 +208,12 @@ class Reference:
                 elif i in jumpy and self.allowed[i] < error.size < math.inf:
                     self.allowed[i] = error.size
                     self.excused.add(i)
+        if moved := self.excused.intersection(self.failing):
+            # The sign of noise is no more wrong for more noise, which leaves it no margin.
+            louder = self.run(noise=(8 * _NOISES[0][0], 1.0))
+            for i in moved:
+                if self.exact[i].error(louder[i]).size < 2 * self.allowed[i]:
+                    self.allowed[i] *= 2
 
     def _weigh_float64(self) -> None:
         """Where the program is in float64 too, the reference may be no nearer the truth."""
