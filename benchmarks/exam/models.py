@@ -57,7 +57,7 @@ def flax_lstm(dtype: Any) -> Program:
         def __call__(self, x: jax.Array) -> jax.Array:
             x = nn.Conv(8, (3,), dtype=dtype)(x)
             x = nn.celu(x)
-            x = nn.RNN(nn.OptimizedLSTMCell(8, dtype=dtype, param_dtype=dtype))(x)
+            x = nn.RNN(nn.OptimizedLSTMCell(8, dtype=dtype))(x)
             x = nn.Dense(5, dtype=dtype)(x)
             return nn.log_softmax(x)
 

@@ -126,7 +126,7 @@ class Columns:
         fits = (self.largest == 0) | ((self.largest > 1e-150) & np.isfinite(squares))
         with np.errstate(all="ignore"):
             rms = np.sqrt(squares / (self.size - self.nan_count - self.inf_count))
-        return np.where(fits, rms, np.nan)
+        return np.where(fits & np.isfinite(rms), rms, np.nan)
 
     @property
     def rows(self) -> log.Words:

@@ -67,7 +67,10 @@ class NonFinite(Question):
         def judge(results: Arrays) -> tuple[bool, str]:
             if not (after := _count(results)):
                 return True, "every result is finite"
-            return after < before, f"the results have {after:,} NaNs and infs, against {before:,}"
+            return (
+                2 * after <= before,
+                f"the results have {after:,} NaNs and infs, against {before:,}",
+            )
 
         run = partial(experiments.made_finite, self._subject, report.a, cause.record)
         return experiments.attempt(f"{wording.place(cause.record)} made finite", run, judge)
