@@ -38,7 +38,7 @@ def cancellation(seen: Sequence[Observation], sites: Collection[int]) -> tuple[P
     times = {each.point: each[Measure.CANCELLATION] for each in seen if each.point.site in sites}
     least = max(max(times.values(), default=0) / 4, _CANCELS)
     point = next((point for point in times if times[point] >= least), None)
-    return point and (point, Why.CANCELS(times=statements.number(times[point])))
+    return None if point is None else (point, Why.CANCELS(times=statements.number(times[point])))
 
 
 def described(reference: Reference, site: int, seen: Sequence[Observation]) -> tuple[Point, Note]:
