@@ -205,17 +205,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.exam.ports", description=__doc__)
     parser.add_argument("models", nargs="*", choices=list(PAIRS))
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--saved", action="store_true", help="trace PyTorch once, and use that")
     parser.add_argument("--bugs", nargs="*")
     parser.add_argument("--show", action="store_true", help="print each report")
     given, marks = parser.parse_args(), Marks()
     jax.config.update("jax_default_matmul_precision", "highest")
     for marks.case in given.models or PAIRS:
-        pair = PAIRS[marks.case](given.tiny)
-        if given.saved:
-            model, args = pair.original
-            pair = pair._replace(original=hlosum.trace(model.requires_grad_(False))(*args)[1])
-        sit(marks, pair, given.bugs, show=given.show)
+        sit(marks, PAIRS[marks.case](given.tiny), given.bugs, show=given.show)
     print(dict(marks.counts))
     return int(not passes(marks))
 

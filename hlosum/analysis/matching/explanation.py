@@ -24,6 +24,8 @@ from hlosum.traces.part import Part
 _NEXT, _SUSPECTS, _NEARBY = 16, 64, 40
 """How many of b's first values may be the counterpart; of a's, suspects; and how many values back
 a weight that was never loaded is looked for."""
+_CLOSE = 0.02
+"""A value this near to one of b's is an attempt at it."""
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "power", "sub", "mul", "div", "pow"}
 
 
@@ -104,6 +106,11 @@ class Parting:
     @cached_property
     def other(self) -> int:
         """The value of b that is likeliest to play `first`'s part."""
+        found, labels = self.ours.partners, self.theirs.partners.contents
+        if found.sketched[self.first] and found.distance[self.first] < _CLOSE:
+            j = int(found.other[self.first])
+            if self.b.computes[j] and labels[j] not in labels[found.other[self._inputs]]:
+                return j
         return max(
             self.theirs.candidates[:_NEXT],
             key=lambda j: (min(self._shared(j), 1), self.b.size[j] == self.a.size[self.first]),

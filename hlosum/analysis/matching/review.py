@@ -16,7 +16,7 @@ from hlosum.analysis.diff.align import alike, is_foreign
 from hlosum.analysis.diff.pairs import Pairs
 from hlosum.analysis.matching.explanation import Match, Parting
 from hlosum.analysis.notes import Remark, Symptom
-from hlosum.analysis.report import Report
+from hlosum.analysis.report import Cause, Report
 from hlosum.formats import log
 
 _OF_STRUCTURE = (Remark.UNMATCHED, Remark.BY_STATISTICS, Remark.CORNERS, Remark.ROUNDING)
@@ -33,7 +33,7 @@ def reviewed(report: Report, differing: Collection[int]) -> Report:
         return report
     match = Match(pairs.part_a, pairs.part_b, pairs.tolerance)
     parting = at_results(match, differing)
-    if report.causes and not _finds_more(pairs, parting):
+    if report.causes and (_stands(report.causes[0], parting) or not _finds_more(pairs, parting)):
         return report
     return blamed(report, match, parting)
 
@@ -82,6 +82,20 @@ def _can_match(pairs: Pairs) -> bool:
         table.level == "op" and table.rows is log.CURRENT and not table.column("per_device").any()
         for table in (alignment.a, alignment.b)
     ) and not alike(alignment.a, alignment.b, alignment.sites)
+
+
+def _stands(cause: Cause, parting: Parting) -> bool:
+    """Whether it is an op whose inputs had equal bits, ahead of the frontier and not cleared."""
+    a, frontier = parting.a, parting.ours
+    if not cause.certain or cause.in_b or is_foreign(a.table, parting.b.table):
+        return False
+    suspect = a.recorded & a.computes & a.is_float & ~frontier.sound
+    at = np.flatnonzero(suspect & (a.site == cause.record.site))
+    trips = (a.part.columns.frames.iteration(frame) for frame in a.columns.frame[at].tolist())
+    own = [i for i, trip in zip(at.tolist(), trips, strict=True) if trip == cause.record.iteration]
+    # On one line, the frontier has more to say: it names the other side's step.
+    ahead = own and frontier.candidates and own[0] < parting.first
+    return bool(ahead and a.site_of(parting.first).origin.line != cause.record.line)
 
 
 def _finds_more(pairs: Pairs, parting: Parting) -> bool:

@@ -112,7 +112,7 @@ class Values:
     @cached_property
     def derived(self) -> Mask:
         """Whether it depends on the data or the weights, as masks and counters do not."""
-        derived = (self.given & self.telling).tolist()
+        derived = (self.given & self.is_float).tolist()
         for value, operands in enumerate(self.operands):
             derived[value] = derived[value] or any(derived[each] for each in operands)
         return np.array(derived, bool)
