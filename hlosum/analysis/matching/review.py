@@ -86,16 +86,17 @@ def _can_match(pairs: Pairs) -> bool:
 
 def _stands(cause: Cause, parting: Parting) -> bool:
     """Whether it is an op whose inputs had equal bits, ahead of the frontier and not cleared."""
-    a, frontier = parting.a, parting.ours
-    if not cause.certain or cause.in_b or is_foreign(a.table, parting.b.table):
+    frontier = parting.theirs if cause.in_b else parting.ours
+    v, record = frontier.values, cause.record
+    if not (cause.certain and frontier.candidates) or is_foreign(parting.a.table, parting.b.table):
         return False
-    suspect = a.recorded & a.computes & a.is_float & ~frontier.sound
-    at = np.flatnonzero(suspect & (a.site == cause.record.site))
-    trips = (a.part.columns.frames.iteration(frame) for frame in a.columns.frame[at].tolist())
-    own = [i for i, trip in zip(at.tolist(), trips, strict=True) if trip == cause.record.iteration]
+    first, iteration = frontier.candidates[0], v.part.columns.frames.iteration
+    suspect = v.recorded & v.computes & v.is_float & ~frontier.sound & (v.site == record.site)
+    ahead = any(
+        iteration(frame) == record.iteration for frame in v.columns.frame[:first][suspect[:first]]
+    )
     # On one line, the frontier has more to say: it names the other side's step.
-    ahead = own and frontier.candidates and own[0] < parting.first
-    return bool(ahead and a.site_of(parting.first).origin.line != cause.record.line)
+    return ahead and v.site_of(first).origin.line != record.line
 
 
 def _finds_more(pairs: Pairs, parting: Parting) -> bool:
