@@ -45,7 +45,10 @@ class Match:
 
     def only_rounds(self, wrong: Sequence[int]) -> bool:
         """Whether those values of `a` fail only because the tolerance leaves rounding no room."""
-        return max(self.allowed, *self.of_a.distance[list(wrong)], 0) < self._noise
+        labels, at = self.of_b.contents, list(wrong)
+        # A network that dies returns its last bias, which has a partner too.
+        paired = np.isin(labels[self.of_a.other[at]], labels[self.b.results]).all()
+        return bool(paired and max(self.allowed, *self.of_a.distance[at], 0) < self._noise)
 
     def parting(self, ours: Sequence[int], theirs: Sequence[int]) -> Parting:
         """From the values of each side that are known to be wrong."""
