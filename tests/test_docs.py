@@ -16,6 +16,7 @@ import typer
 import hlosum
 from hlosum.cli.main import app
 from tests.conftest import ROOT, search_path
+from tests.standin import settings as standin
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = ("README", "find-a-nan", "pipeline", "checksum")
@@ -33,6 +34,8 @@ BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if "\nimport torch\n" in page.read_text():
         pytest.importorskip("torch")
+    if page.stem == "audit" and standin.is_active():
+        pytest.skip("the stand-in has no float64 products")
     (tmp_path / "samples").symlink_to(ROOT / "samples")
     monkeypatch.chdir(tmp_path)
     names, interpreter = {}, shlex.quote(sys.executable)
@@ -59,7 +62,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = BLOCK.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         if anchor:
