@@ -78,7 +78,7 @@ def test_deterministic(check):
 
 
 def test_inconclusive_is_not_a_pass(check):
-    _, trace = hlosum.trace(lambda x: jnp.sin(x) + 1, include="op:sine")(1.0)
+    _, trace = hlosum.trace(lambda x: jnp.sin(x) + 1, capacity=1)(1.0)
     for assertion in (check.finite, check.deterministic):
         with pytest.raises(AssertionError, match=r"^inconclusive: "):
             assertion(trace)
@@ -208,6 +208,7 @@ def test_model(hlosum_assert, shift): hlosum_assert.matches_golden(model, X + sh
     project(tests, "-W", "ignore").assert_outcomes(passed=4)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="imports are not lazy")
 def test_the_entry_point_loads_without_jax_or_numpy(pytester, python, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     installed = pytester.mkdir("hlosum-0.dist-info")

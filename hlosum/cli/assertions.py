@@ -2,6 +2,20 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = [
+    "hlosum.analysis",
+    "hlosum.analysis.diff.estimate",
+    "hlosum.analysis.diff.traces",
+    "hlosum.analysis.report",
+    "hlosum.formats.options",
+    "hlosum.formats.sites",
+    "hlosum.running.plain",
+    "hlosum.running.subjects",
+    "hlosum.traces.trace",
+    "hlosum.verdicts",
+    "hlosum.verdicts.stored",
+]
+
 import hashlib
 import re
 from dataclasses import replace

@@ -169,7 +169,8 @@ class TestRecordings:
     def test_no_common_step_or_no_end_is_inconclusive(self):
         a = recording((0, clean()), (1, clean()))
         assert hlosum.diff(a, a).verdict == "same"
-        assert hlosum.diff(a, recording((2, clean()), (3, clean()))).verdict == "inconclusive"
+        other = traced(looped, -X)
+        assert hlosum.diff(a, recording((2, other), (3, other))).verdict == "inconclusive"
         assert hlosum.diff(a, recording((0, clean()), finished=False)).verdict == "inconclusive"
 
     def test_a_deliberate_inf_does_not_hide_a_later_nan(self):

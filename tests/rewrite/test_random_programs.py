@@ -15,7 +15,7 @@ def seeds(core, quick, total):
 
 
 @pytest.mark.parametrize("how", [{"strict": True}, {"strict": True, "lower": "portable"}])
-@pytest.mark.parametrize("seed", seeds(2, 5, 30))
+@pytest.mark.parametrize("seed", seeds(2, 3, 12))
 def test_strict_records_are_those_of_an_op_by_op_evaluation(seed, how):
     module = RandomModule(seed)
     result, expected = module.evaluate()

@@ -206,7 +206,7 @@ def test_our_export_reads_back(cli, tmp_path, format):
     export(programs.joined(programs.clean(), programs.clean()), tmp_path / "a", format)
     export(programs.joined(programs.clean(), programs.faulty()), tmp_path / "b", format)
     written = [r.checksum for r in hlosum.load(tmp_path / "a").records if not r.reread]
-    assert written == [r.checksum % 2**32 for r in programs.clean().records[1:]] * 2
+    assert written == [r.checksum >> 32 for r in programs.clean().records[1:]] * 2
     for arguments in (["diff", tmp_path / "a", tmp_path / "b"], ["check", tmp_path / "b"]):
         (cause,) = verdict(cli, *arguments)["causes"]
         assert cause["record"]["op"].startswith("stablehlo.multiply programs.py:")

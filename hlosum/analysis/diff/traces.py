@@ -104,7 +104,9 @@ class Diff:
             coverage=Coverage(*counts), first_difference=self._first_bits,
             all_pairs=self._all_pairs, culprit_pairs=self._culprit_pairs,
         )  # fmt: skip
-        return reviewed(report.remarking(self._scope(report, compared)), outcome.differing)
+        alike = self._shown is None or self._shown[0].same_program
+        report = report.remarking(self._scope(report, compared))
+        return reviewed(report, () if alike else outcome.differing)
 
     def _absent(self) -> Iterator[Note]:
         for side, trace, alone in zip("ab", (self.a, self.b), self._pairing.alone, strict=True):
