@@ -57,7 +57,7 @@ def nan(
     html: Html = None,
     json: given.Json = False,
 ) -> None:
-    """Name the op where the NaN or inf that reaches a result was born."""
+    """Name the op that made the NaN or inf that reaches a result."""
 
     given.distinct(reads=[source, inputs], writes=[html])
     if _is_saved(source, inputs, seed, platform, xla, reproducer):

@@ -144,9 +144,9 @@ def write(
         wanted = [i for i in operands if culprit.table.sites[i].dtype]
         if culprit.site != NONE and (values := culprit.values([*wanted, culprit.site])):
             files |= {f"{name}.operands.npz": values[:-1], f"{name}.culprit.npz": values[-1:]}
-    # A kernel is cut from its last op backwards, and the NaN may be born further up.
-    born_inside = symptom == "non-finite" and len(cause.record.fused) > 1
-    for cases in _attempts(culprits, finite_inputs=born_inside):
+    # A kernel is cut from its last op backwards, and the NaN may be made further up.
+    made_inside = symptom == "non-finite" and len(cause.record.fused) > 1
+    for cases in _attempts(culprits, finite_inputs=made_inside):
         if found := (shows or partial(shown, symptom))([case.subject() for case in cases]):
             _save(directory, files | _files({"symptom": symptom, **(stated or {})}, cases, *found))
             return

@@ -47,9 +47,9 @@ def _on_trip(point: Point, trips: Sequence[ir.Value]) -> Tensor:
 
 
 def flip(value: Tensor, fault: Fault, site: Site, trips: Sequence[ir.Value]) -> Tensor:
-    spoilt = builder.where(due(fault, site, trips), _flipped(value, fault), value)
-    spoilt.value.owner.attributes[_FLIP] = ir.UnitAttr.get()
-    return spoilt
+    chosen = builder.where(due(fault, site, trips), _flipped(value, fault), value)
+    chosen.value.owner.attributes[_FLIP] = ir.UnitAttr.get()
+    return chosen
 
 
 def spare_other_trips(body: ir.Block, fault: Fault, trips: Sequence[ir.Value]) -> None:

@@ -139,7 +139,7 @@ class _Search:
         self._table = execution[0].table
         self._crossings: dict[tuple[int, tuple[int, ...], str], Demand] = {}
         self._explained: set[tuple[int, tuple[int, ...], str]] = set()
-        self._born: set[Node] = set()
+        self._sources: set[Node] = set()
         self.gaps: list[Note] = []
         self.non_finite = self.followed = 0
         self.masking: Part | None = None
@@ -165,7 +165,7 @@ class _Search:
                 causes.setdefault((record.site, cause.kind), cause)
                 devices[record.site, cause.kind] |= {record.device} - {None}
         ranked = [replace(c, devices=tuple(sorted(devices[k]))) for k, c in causes.items()]
-        if len(self._born) == len(ranked) == 1 and not ranked[0].suspects:  # there is no other
+        if len(self._sources) == len(ranked) == 1 and not ranked[0].suspects:  # there is no other
             return [replace(ranked[0], certain=True)]
         return ranked
 
@@ -193,7 +193,7 @@ class _Search:
         walk = Walk(flow, {})
         found = self._walk(part, walk)
         unsure = any(not cause.certain for _, cause in found)
-        if self._fetch and unsure and walk.unsure and len(self._born) > 1:
+        if self._fetch and unsure and walk.unsure and len(self._sources) > 1:
             frames, device = part.columns.frames, part.device if len(self._parts) > 1 else None
             points = {Point(n, frames.iteration(f), device): (n, f) for n, f in walk.unsure}
             values = {points[point]: value for point, value in self._fetch(list(points)).items()}
@@ -205,13 +205,13 @@ class _Search:
         for what in (NAN, INF):
             starts = dict.fromkeys(self._starts(walk.flow, what), Demand())
             starts |= self._from_other_devices(walk, what)
-            born = walk.sources(starts, what)
+            made = walk.sources(starts, what)
             counts = part.columns.nan_count if what == NAN else part.columns.inf_count
             passed = np.isin(part.columns.site[counts > 0], list(walk.visited))
             self.followed = max(self.followed, int(passed.sum()))
             earliest: dict[tuple[int, str], Source] = {}
-            self._born |= {source.node for source in born}
-            for source in sorted(born, key=lambda x: (not x.demand.some, x.record)):
+            self._sources |= {source.node for source in made}
+            for source in sorted(made, key=lambda x: (not x.demand.some, x.record)):
                 earliest.setdefault((source.node[0], source.kind), source)
                 self._cross(part, source)
             found += [self._cause(part, walk, source) for source in earliest.values()]
