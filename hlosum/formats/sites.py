@@ -18,6 +18,8 @@ from hlosum.formats import dtypes, log
 
 NONE = -1
 ARGUMENT = "argument"
+RESULT = "result"
+"""The op of a site that `watch` adds for a result, named after the argument that it becomes."""
 
 
 class Skip(StrEnum):

@@ -158,7 +158,7 @@ class Columns:
         return np.asarray(values)
 
 
-def of_rows(table: SiteTable, sites: Sequence[int], rows: log.Words) -> Columns:
+def of_rows(table: SiteTable, sites: Sequence[int] | Ints, rows: log.Words) -> Columns:
     """Records that come from no log: one row for each of `sites`, which are outside any loop."""
     frames = Frames(*np.array([[NONE], [0], [0]]))
     site, frame = np.array(sites, np.int64), np.zeros(len(sites), np.int64)

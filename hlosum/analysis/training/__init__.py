@@ -1,0 +1,1 @@
+"""What a run did over its steps: the ranges of its values, and the first to leave its own."""
