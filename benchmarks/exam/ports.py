@@ -1,6 +1,6 @@
 """The samples' GPT-2 and ResNet-18 against their publishers' PyTorch models, with porting bugs.
 
-    pip install torch transformers timm
+    pip install torch 'transformers>=5' timm
     python -m benchmarks.exam.ports [--tiny] [--bugs NAME ...] [gpt2] [resnet]
 
 A bug is an edit of one line of the sample's source, or of its weights. `--tiny` uses small models

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlosum.analysis import wording
+from hlosum.analysis import ops, wording
 from hlosum.analysis.diff.align import alike, is_foreign
 from hlosum.analysis.diff.pairs import Pairs
 from hlosum.analysis.matching.explanation import Match, Parting
@@ -29,7 +29,7 @@ def reviewed(report: Report, differing: Collection[int]) -> Report:
     if is_foreign(report.a.parts[0].table, report.b.parts[0].table):
         report = _without_structure(report)
     pairs = report.culprit_pairs() if report.symptom and differing else None
-    if pairs is None or not _can_match(pairs):
+    if pairs is None or not _can_match(pairs) or any(map(_overflows, report.causes[:1])):
         return report
     match = Match(pairs.part_a, pairs.part_b, pairs.tolerance)
     parting = at_results(match, differing)
@@ -82,6 +82,15 @@ def _can_match(pairs: Pairs) -> bool:
         table.level == "op" and table.rows is log.CURRENT and not table.column("per_device").any()
         for table in (alignment.a, alignment.b)
     ) and not alike(alignment.a, alignment.b, alignment.sites)
+
+
+def _overflows(cause: Cause) -> bool:
+    """Whether one line is finite on one side only. What follows has no contents to match."""
+    a, b = cause.record, cause.other
+    if b is None or not a.file or (a.op, a.file, a.line) != (b.op, b.file, b.line):
+        return False
+    computes = ops.plain(a.op) not in ops.SELECTING | {"constant"}
+    return computes and bool(a.nan_count or a.inf_count) != bool(b.nan_count or b.inf_count)
 
 
 def _stands(cause: Cause, parting: Parting) -> bool:
