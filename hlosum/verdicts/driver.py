@@ -6,6 +6,7 @@ the plain program checks that.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -106,7 +107,17 @@ def _confirmed(question: Question, report: Report, real: Runs) -> Report:
             # Repairing what comes just after an op that was not seen would cure it too.
             sure = replace(cause, certain=cause.certain or not cause.suspects)
             others = [each for each in report.causes if each is not cause and each.certain]
-            report = report.blaming([sure, *others])
+            first = report.causes[0] if report.causes else cause
+            if first is not cause and _overflow_alike(first, cause):  # the last hides the first
+                report = report.blaming([first, sure, *(x for x in others if x is not first)])
+            else:
+                report = report.blaming([sure, *others])
         if tried.cured is not False or cause.certain:
             break
     return report.remarking(notes)
+
+
+def _overflow_alike(*causes: Cause) -> bool:
+    """Whether they are one op on one line, such as each layer's, and not finite on some side."""
+    places = {(each.record.op, each.record.file, each.record.line) for each in causes}
+    return len(places) == 1 and all(each.error == math.inf for each in causes)
