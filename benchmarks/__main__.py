@@ -11,7 +11,7 @@ import time
 
 import jax
 
-from benchmarks import compiled, host, kernels, steps, targets
+from benchmarks import compiled, host, kernels, steps, targets, watching
 from tests.standin import settings as standin
 
 
@@ -34,11 +34,15 @@ SECTIONS = {
     "record": host.recording,
     "rewrite": host.rewriting,
     "start": host.starting,
+    "watch": watching.cost,
+    "endurance": watching.endurance,
+    "spike": watching.spikes,
 }
 GROUPS = {
     "timings": ["kernel", "steps", "small", "compile", "xla"],
     "counts": ["sass", "launches", "estimates"],
     "host": ["calling", "record", "rewrite", "start"],
+    "training": ["watch", "endurance", "spike"],
 }
 
 parser = argparse.ArgumentParser(

@@ -18,7 +18,7 @@ if not SUPPORTED[0] <= jax.__version_info__ < SUPPORTED[1]:
         f"jax {jax.__version__} is not supported: run pip install 'jax>=0.11.2,<0.13'"
     )
 
-from jax._src import config, core, sharding_impls, stages, tree_util, xla_bridge
+from jax._src import config, core, distributed, sharding_impls, stages, tree_util, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax._src.lib import lapack as _lapack
@@ -151,6 +151,25 @@ def with_module(lowering: Lowering, module: ir.Module) -> Lowering:
     return result
 
 
+def argument_count(lowering: Lowering) -> int:
+    """The function's flat arguments, used or not."""
+    return len(_all_avals(lowering)) - len(lowering.const_args)
+
+
+def donated(lowering: Lowering) -> Sequence[bool]:
+    """For each of the module's arguments."""
+    return lowering._donated_invars
+
+
+def bare(lowering: Lowering) -> Lowering:
+    """`lowering` as one that takes the module's arguments, hoisted constants and all."""
+    result, count = copy.copy(lowering), len(lowering.compile_args["global_in_avals"])
+    changed = {"kept_var_idx": set(range(count)), "all_args_info": None}
+    result.compile_args, result._executable = lowering.compile_args | changed, None
+    result.const_args = []
+    return result
+
+
 def with_log(lowering: Lowering, module: ir.Module, *, split: bool, taken: bool) -> Lowering:
     """`lowering` for `module`, its own with the log as one more result, and if `taken`, argument.
 
@@ -239,3 +258,32 @@ def placements(executable: Executable) -> tuple[list[Any], list[Any]]:
 def compiled_hlo(executable: Executable) -> bytes:
     """The scheduled module, as an `HloModuleProto`."""
     return bytes(executable.xla_executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+
+
+physical_aval = core.physical_aval
+
+
+def is_key(aval: Any) -> bool:
+    return aval is not TOKEN and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def physical(value: Any) -> Any:
+    """A PRNG key's data, with no call."""
+    return getattr(value, "_base_array", value)
+
+
+def sharded(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    """As an executable places its arguments: unlike `device_put`, with no word to other hosts."""
+    reuse = [_jax.ArrayCopySemantics.REUSE_INPUT] * len(values)
+    return list(pxla.shard_args(shardings, [None] * len(values), reuse, values))
+
+
+def pieces(array: Any) -> dict[Any, Any]:
+    """An array's piece on each of this process's devices."""
+    array = physical(array)
+    return dict(zip(array.sharding._addressable_device_assignment, array._arrays, strict=True))
+
+
+def coordinator() -> Any:
+    """The client of the service that `jax.distributed.initialize` starts."""
+    return distributed.global_state.client

@@ -72,13 +72,22 @@ def with_callbacks(lowering: compat.Lowering, callbacks: Sequence[Callback]) -> 
 
 
 def result_avals(callback: Callback) -> Sequence[Any]:
-    return captured(callback).get("result_avals", ())
+    return captured(captured(callback).get("callback_without_token", callback)).get(
+        "result_avals", ()
+    )
+
+
+def takes_token(callback: Callback) -> bool:
+    """An ordered callback takes a token first, and returns it first."""
+    return "callback_without_token" in captured(callback)
 
 
 def pure_callback_function(callback: Callback) -> Callback | None:
     """The function that was given to `jax.pure_callback`."""
-    flat = captured(captured(callback).get("callback")).get("callback")
-    return getattr(flat, "callback_func", None)
+    inner = captured(callback).get("callback")
+    if not getattr(inner, "__qualname__", "").startswith("pure_callback"):
+        return None
+    return getattr(captured(inner).get("callback"), "callback_func", None)
 
 
 def checkify_message(callback: Callback) -> Callable[..., str | None] | None:

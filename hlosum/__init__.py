@@ -5,8 +5,8 @@ Names are imported on first use, so that reading and comparing traces never load
 
 __lazy_modules__ = [
     "hlosum.analysis.diff.traces",
-    "hlosum.analysis.replicas",
     "hlosum.analysis.report",
+    "hlosum.analysis.training.watched",
     "hlosum.errors",
     "hlosum.exports.export",
     "hlosum.formats.options",
@@ -23,11 +23,12 @@ __lazy_modules__ = [
     "hlosum.verdicts.comparison",
     "hlosum.verdicts.determinism",
     "hlosum.verdicts.nan",
+    "hlosum.watching.watcher",
 ]
 
 from hlosum.analysis.diff.traces import diff
-from hlosum.analysis.replicas import check_replicas
 from hlosum.analysis.report import Cause, Report
+from hlosum.analysis.training.watched import check_replicas, find_spike
 from hlosum.errors import CompileError, DeviceError, HlosumError, InputError, LimitError
 from hlosum.exports.export import export
 from hlosum.formats.options import Fault
@@ -45,6 +46,7 @@ from hlosum.verdicts.comparison import compare
 from hlosum.verdicts.determinism import check_determinism
 from hlosum.verdicts.nan import find_nan
 from hlosum.version import __version__ as __version__
+from hlosum.watching.watcher import watch
 
 __all__ = [
     "Cause",
@@ -69,10 +71,12 @@ __all__ = [
     "diff",
     "export",
     "find_nan",
+    "find_spike",
     "instrument",
     "load",
     "record",
     "replay",
     "run",
     "trace",
+    "watch",
 ]

@@ -14,7 +14,7 @@ from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.notes import Checked, Gap, Remark, Symptom
-from hlosum.analysis.replicas import check_replicas
+from hlosum.analysis.replicas import odd_replica
 from hlosum.analysis.report import CAUSES, Asks, Cause, Report
 from hlosum.formats.sites import Kind, Site, Skip
 from hlosum.traces.part import Part
@@ -93,9 +93,7 @@ def _merged(causes: list[Cause]) -> Cause:
 
 def of_saved(trace: Trace) -> Report:
     """What one trace can show: replicas that disagree, and reruns that do."""
-    reports = (
-        [check_replicas(trace)] if len(executions.executions(trace)) < len(trace.parts) else []
-    )
+    reports = [odd_replica(trace)] if len(executions.executions(trace)) < len(trace.parts) else []
     if reports and reports[0].causes:
         return reports[0]
     repeated: set[int] = set()

@@ -39,6 +39,9 @@ class Symptom(Statement):
     NON_FINITE = "the {what} that reaches a result comes from {where}{when}"
     FAILS_A_CHECK = "the NaN that reaches a failed check comes from {where}"
     INF_TURNS_NAN = "the inf that turns into a result's NaN comes from {where}{when}"
+    LEFT_ITS_RANGE = "{where} left its usual range first{when}"
+    WATCHED = "{what}{when}"
+    TRANSIENT = "{what}{when}, and not in a replay: a transient fault on {devices}"
 
 
 class Checked(Statement):
@@ -49,6 +52,7 @@ class Checked(Statement):
     RERUNS_AGREE = "in each of {reruns}, {checked}"
     REPLICAS_AGREE = "{records} must match a replica's, and do"
     FINITE = "every result is finite"
+    IN_RANGE = "the losses, the weights and the batches keep to their usual ranges in {calls}"
 
 
 class Gap(Statement):
@@ -94,6 +98,7 @@ class Gap(Statement):
     NO_RERUNS = "No two runs had the same inputs: check the live function, or repeat a step."
     NOT_REPEATED = "No run had the inputs of {calls} again: check the live function."
     NO_REPLICAS = "The trace has no value that several devices must share: diff it with a rerun."
+    FEW_STEPS = "No function has floats on record in {steps} steps, which show what is usual."
 
 
 class Remark(Statement):
@@ -145,5 +150,22 @@ class Remark(Statement):
     CURED = "Confirmed: with {repair}, {outcome}."
     NOT_CURED = "Tried: with {repair}, {outcome}."
     NOT_TRIED = "No repair was tried: {reason}."
+    ALARM = "It came to light when {what} {did}{change}, by step {step}."
+    ASK_FOR_NAN = "hlosum nan names the op that made the NaN or inf."
+    NOT_JUDGED = "Not judged, for want of a loss, of weights or of steps: {calls}."
+    WATCHED = "The job was watched: a large state is on record in some steps only, and no op is."
+    INCIDENT = "Another incident is in {path}."
+    BUNDLE = "{path} holds the step, with its weights and data."
+    REPLAY_STOPPED = "The replay stopped short: {why}"
+    INPUT_CHANGED = "A replay says nothing, since the job had written over {where} by then."
+    UNSTEADY = (
+        "A replay did not show it, and two replays differ from each other: the program is not "
+        "deterministic, and check_determinism names the kernel."
+    )
+    TRANSIENT_LINE = (
+        "The line is that of the result, and not of the fault, which came in that step or since "
+        "the state was last measured."
+    )
+    SPREAD = "A collective had spread it to these devices by then."
     SHOWS_IN = "It shows in {count:,} of the result's {size:,} elements:"
     ELEMENT = "  {index}: {values}"

@@ -22,7 +22,6 @@ from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
 from hlosum.analysis.report import CAUSES, Asks, Cause, Coverage, Report
-from hlosum.formats.files import StrPath
 from hlosum.formats.sites import NONE, Kind, Site, SiteTable
 from hlosum.traces.flow import Flow
 from hlosum.traces.record import Record, record_at
@@ -32,9 +31,8 @@ _OWN_TO_A_DEVICE = frozenset({"partition_id", "replica_id", "custom_call", "rng"
 _UNORDERED_ON_GPU = frozenset({"scatter", "select_and_scatter"})
 
 
-def check_replicas(given: Trace | StrPath) -> Report:
-    """Name the device that disagrees with its replicas, in a trace or a recorded folder."""
-    trace = executions.as_trace(given)
+def odd_replica(trace: Trace) -> Report:
+    """The first execution in which a device disagrees with its replicas, and the device."""
     report, check, calls = (
         Report(Asks.SAMENESS, a=trace),
         _Check(trace),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from hlosum.formats.sites import ARGUMENT, Origin
+from hlosum.formats.sites import ARGUMENT, RESULT, Origin
 from hlosum.traces.record import Record
 from hlosum.traces.text import count as count
 from hlosum.traces.text import printable
@@ -35,7 +35,8 @@ def place(where: Record | Origin) -> str:
     """The op and its line."""
     if where.op == ARGUMENT:
         return f"argument {where.name or getattr(where, 'result', '')}"
-    return f"{where.op} at {where.file}:{where.line}" if where.file else where.op
+    op = f"result {where.name}".rstrip() if where.op == RESULT else where.op
+    return f"{op} at {where.file}:{where.line}" if where.file else op
 
 
 def moment(record: Record) -> str:

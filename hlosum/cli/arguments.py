@@ -8,6 +8,7 @@ __lazy_modules__ = [
     "hlosum.dialects.mlir",
     "hlosum.formats",
     "hlosum.formats.options",
+    "hlosum.running",
     "jax.extend.mlir",
 ]
 
@@ -25,6 +26,7 @@ from hlosum.dialects.mlir import module
 from hlosum.errors import InputError
 from hlosum.formats import limits
 from hlosum.formats.options import Fault
+from hlosum.running import bundle_files
 
 
 def option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -55,6 +57,10 @@ FaultSpec = Annotated[
 ]
 XlaOptions = Annotated[
     list[str] | None, option("--xla", metavar="NAME=VALUE", help="An XLA compiler option.")
+]
+Functions = Annotated[
+    list[str] | None,
+    option("--function", metavar="REGEX", help="Only functions whose name matches."),
 ]
 Json = Annotated[bool, option("--json", help="Print JSON.")]
 
@@ -97,6 +103,11 @@ def read_module(path: str) -> ir.Module:
     found = read.read(Path(path))
     compat.request_cpu_devices(min(module.partitions(found), limits.CPU_DEVICES))
     return found
+
+
+def read_subject(path: str) -> ir.Module | Path:
+    """A verdict also takes a bundle, which has its own inputs."""
+    return Path(path) if bundle_files.is_bundle(path) else read_module(path)
 
 
 def distinct(*, reads: list[str | None], writes: list[str | None]) -> None:

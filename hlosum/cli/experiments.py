@@ -32,7 +32,7 @@ def audit(
     """Check a module's results against float64, and name the line that is to blame."""
     given.distinct(reads=[module, inputs], writes=[html])
     run = run_keywords(inputs, seed, platform, xla)
-    answer(hlosum.audit(given.read_module(module), rtol=rtol, **run), json, html, reproducer)
+    answer(hlosum.audit(given.read_subject(module), rtol=rtol, **run), json, html, reproducer)
 
 
 @app.command()
@@ -50,4 +50,4 @@ def bisect(
     """Name the XLA pass or option that makes a module's results wrong."""
     given.distinct(reads=[module, inputs], writes=[html])
     run = run_keywords(inputs, seed, platform, xla)
-    answer(hlosum.bisect(given.read_module(module), rtol=rtol, **run), json, html, reproducer)
+    answer(hlosum.bisect(given.read_subject(module), rtol=rtol, **run), json, html, reproducer)

@@ -1,10 +1,9 @@
-"""The commands that give a verdict: diff, nan, check and replay; and capture."""
+"""The commands that give a verdict: diff, nan, spike, check and replay; and capture."""
 
 __lazy_modules__ = [
-    "hlosum.analysis",
     "hlosum.analysis.executions",
-    "hlosum.analysis.nan.search",
     "hlosum.analysis.report",
+    "hlosum.analysis.training",
 ]
 
 from typing import Annotated, Any
@@ -12,10 +11,9 @@ from typing import Annotated, Any
 import typer
 
 import hlosum
-from hlosum.analysis import determinism
 from hlosum.analysis.executions import is_trace
-from hlosum.analysis.nan.search import nan_origin
 from hlosum.analysis.report import Report
+from hlosum.analysis.training import watched
 from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
@@ -61,11 +59,22 @@ def nan(
 
     given.distinct(reads=[source, inputs], writes=[html])
     if _is_saved(source, inputs, seed, platform, xla, reproducer):
-        report = nan_origin(source)
+        report = watched.find_saved_nan(source)
     else:
         run = run_keywords(inputs, seed, platform, xla)
-        report = hlosum.find_nan(given.read_module(source), level=level, **run)
+        report = hlosum.find_nan(given.read_subject(source), level=level, **run)
     answer(report, json, html, reproducer)
+
+
+@app.command()
+def spike(
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="A recorded or watched run.")],
+    html: Html = None,
+    json: given.Json = False,
+) -> None:
+    """Name the value that left its usual range first, and the step."""
+    given.distinct(reads=[directory], writes=[html])
+    answer(hlosum.find_spike(directory), json, html)
 
 
 @app.command()
@@ -86,10 +95,10 @@ def check(
 
     given.distinct(reads=[source, inputs], writes=[html])
     if _is_saved(source, inputs, seed, platform, xla, reproducer):
-        report = determinism.of_saved(hlosum.load(source))
+        report = watched.check_saved(source)
     else:
         report = hlosum.check_determinism(
-            given.read_module(source), runs=runs, level=level, reread=reread,
+            given.read_subject(source), runs=runs, level=level, reread=reread,
             **run_keywords(inputs, seed, platform, xla),
         )  # fmt: skip
     answer(report, json, html, reproducer)

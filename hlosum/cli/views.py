@@ -17,10 +17,11 @@ from hlosum.cli import arguments as given
 from hlosum.cli.arguments import option
 from hlosum.errors import InputError
 from hlosum.exports import annotate as listing
+from hlosum.exports import ranges as by_step
 from hlosum.exports import terminal
 from hlosum.exports.query import Query
 from hlosum.formats.options import Options
-from hlosum.traces.trace import skim
+from hlosum.traces.trace import load, skim
 
 app = typer.Typer()
 
@@ -66,6 +67,21 @@ def show(
         listing.annotate(trace, query)
     else:
         (terminal.show_json if json else terminal.show)(trace, query)
+
+
+@app.command()
+def ranges(
+    path: _TracePath,
+    measure: Annotated[
+        str, typer.Option(metavar="rms|largest|zeros|of_limit", help="What the strips show.")
+    ] = "rms",
+    layer: Annotated[
+        list[str] | None, option(metavar="REGEX", help="Only layers whose name matches.")
+    ] = None,
+    json: given.Json = False,
+) -> None:
+    """Print each layer's range over the steps of a run."""
+    (by_step.show_json if json else by_step.show)(load(path), measure, layer)
 
 
 @app.command()

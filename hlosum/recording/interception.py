@@ -94,9 +94,19 @@ class StandIn:
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         raise NotImplementedError
 
-    def passes_over(self) -> bool:
-        """Whether a call of `jit` that is about to begin is to run plain, without `run`."""
+    def passes_over(self, leaves: Sequence[Any]) -> Any:
+        """Something true, if a call of `jit` that is about to begin is to run plain, without `run`.
+
+        That ticket comes back to `passed` or `failed`; of another stand-in, if the arguments'
+        shardings lead to another executable.
+        """
         return False
+
+    def passed(self, ticket: Any, results: Sequence[Any]) -> None:
+        pass
+
+    def failed(self, ticket: Any, error: BaseException) -> None:
+        pass
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         try:
@@ -120,6 +130,7 @@ class _Thread(threading.local):
     call: JitCall | None
     dispatching: JitCall
     passed_over: bool
+    ran: StandIn
 
     def take(self, name: str) -> Any:
         """Only once: a callback may make calls of its own."""
@@ -223,14 +234,9 @@ class _Patches:
             return _JitOutcome(*_run_in_python(*call))
         _, stand_in, dispatch = self._dispatchers.get(id(call.traced), (None, None, None))
         try:
-            if (
-                stand_in
-                and dispatch
-                and not job_settings.checks_results()
-                and stand_in.passes_over()
-            ):
-                _thread.dispatching = call
-                return _JitOutcome(dispatch(*call.leaves), jaxpr=call.traced.params["jaxpr"])
+            may_pass = stand_in and not job_settings.checks_results()
+            if stand_in and may_pass and (ticket := stand_in.passes_over(call.leaves)):
+                return self._pass_over(call, stand_in, dispatch, ticket)
             _thread.call = call
             outcome = _JitOutcome(*_run_in_python(*call))
         finally:
@@ -240,6 +246,22 @@ class _Patches:
                 self._dispatchers.clear()
             self._dispatchers[id(call.traced)] = call.traced, stand_in, _dispatcher()
         return outcome
+
+    def _pass_over(
+        self, call: JitCall, stand_in: StandIn, dispatch: Any, ticket: Any
+    ) -> _JitOutcome:
+        _thread.dispatching = call
+        try:
+            results = dispatch(*call.leaves)
+        except BaseException as error:
+            stand_in.failed(ticket, error)
+            raise
+        if (ran := _thread.take("ran") or stand_in) is not stand_in:
+            self._dispatchers.pop(id(call.traced), None)  # so that each knows one executable
+        ran.passed(ticket, results)
+        return _JitOutcome(
+            call.traced.out_tree.unflatten(results), jaxpr=call.traced.params["jaxpr"]
+        )
 
     def let_go(self) -> None:
         for executable in list(self._met):
@@ -279,7 +301,7 @@ def _is_single_op(function: Any) -> bool:
 
 
 def _dispatcher() -> Callable[..., Any]:
-    """A second dispatcher in C++, from a function's leaves to its plain results."""
+    """A second dispatcher in C++, from a function's leaves to its plain, flat results."""
 
     def miss(*_: Any) -> Any:
         _thread.call = call = _thread.dispatching
@@ -287,12 +309,14 @@ def _dispatcher() -> Callable[..., Any]:
         ran = _JitOutcome(*_run_in_python(*call))
         executable = ran.executable
         if stand_in := _stand_in(executable):
-            executable = copy.copy(executable)
+            _thread.ran, executable = stand_in, copy.copy(executable)
             executable._unsafe_call = stand_in.plain
         constants = (ran.jaxpr.consts,) if jax.__version_info__ < (0, 12) else ()
-        facts: Any = executable, ran.tree, ran.leaves, ran.flat_results, ran.jaxpr.effects
+        results = list(ran.flat_results)
+        tree = jax.tree.structure([0] * len(results))
+        facts: Any = executable, tree, ran.leaves, results, ran.jaxpr.effects
         facts += (*constants, ran.profiler, ran.constants)
-        return ran.results, pjit._get_fastpath_data(*facts), False
+        return results, pjit._get_fastpath_data(*facts), False
 
     keys = pxla.JitGlobalCppCacheKeys()
     return _jax.pjit(

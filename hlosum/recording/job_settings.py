@@ -11,12 +11,23 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import config, core, dispatch, pjit, xla_bridge
+from jax._src import api_util, config, core, dispatch, pjit, xla_bridge
 
 from hlosum.dialects import compat
 
 backends_have_started = xla_bridge.backends_are_initialized
+FoundNan = api_util.InternalFloatingPointError
+"""What an executable raises under `jax.debug_nans`."""
 _hushed = threading.local()
+
+
+def in_a_callback() -> bool:
+    """Whether this thread is one of XLA's."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def is_deleted(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()
 
 
 def forbids_execution() -> bool:

@@ -44,12 +44,9 @@ class Unobservable(Exception):
 
 class Observer:
     def __init__(self, found: Found, make_room: Callable[[int], None]) -> None:
-        self._executable, self._lowering = found.executable, found.lowering
+        self._executable = found.executable
         self._compiler_options, self._make_room = found.compiler_options, make_room
-        self._names: Mapping[str, str] = {}
-        if call := found.call:
-            with suppress(ImportError):  # which compiling will meet again, and report
-                self._names = names.argument_names(call.function, call.args, call.kwargs)
+        self._found, self._names = found._replace(call=None), argument_names(found)
         self._programs: dict[Options, Program | str] = {}
         """Or why there is none."""
         self._overflowed: dict[Program, int] = {}
@@ -84,7 +81,7 @@ class Observer:
         return Observed(results, trace, partial(self._overflowed.__setitem__, program))
 
     def _may_have_run(self, program: Program, error: Exception, arguments: Sequence[Any]) -> bool:
-        if any(isinstance(each, jax.Array) and each.is_deleted() for each in arguments):
+        if any(map(job_settings.is_deleted, arguments)):
             return True
         alone = all(device.process_index == jax.process_index() for device in program.devices)
         seen = compat.touches_host(program.lowering) or mlir.has_effects(
@@ -106,11 +103,11 @@ class Observer:
             return program
 
     def _compile(self, options: Options) -> Program:
-        if self._lowering is None:
-            raise CompileError(_NO_MODULE)
         try:
             return Program(
-                names.renamed(self._lowering, self._names), options, self._compiler_options
+                names.renamed(lowering_of(self._found), self._names),
+                options,
+                self._compiler_options,
             )
         except InputError as error:
             if options.fault is None:
@@ -131,6 +128,19 @@ class Observer:
                 raise
             return explained(error)
         return program
+
+
+def lowering_of(found: Found) -> compat.Lowering:
+    if found.lowering is None:
+        raise CompileError(_NO_MODULE)
+    return found.lowering
+
+
+def argument_names(found: Found) -> Mapping[str, str]:
+    if call := found.call:
+        with suppress(ImportError):  # which compiling will meet again, and report
+            return names.argument_names(call.function, call.args, call.kwargs)
+    return {}
 
 
 def _same_results(plain: compat.Executable, logging: compat.Executable) -> bool:

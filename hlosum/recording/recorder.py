@@ -25,7 +25,7 @@ from hlosum.traces.function import Function
 from hlosum.traces.missed import Why
 from hlosum.traces.selection import Selection
 
-_FORKED_LATE = "the process was forked after JAX had started, so XLA cannot compile in it"
+FORKED_LATE = "the process was forked after JAX had started, so XLA cannot compile in it"
 _WARNINGS = 10
 
 _active: list[Recorder] = []
@@ -70,15 +70,23 @@ def record(
         level, strict, include=include, exclude=exclude, sites=sites, capacity=capacity,
         reread=reread, fault=fault,
     )  # fmt: skip
-    return _block(directory, Selection.of(functions, steps, every), options)
+    selection = Selection.of(functions, steps, every)
+
+    def made() -> Recorder:
+        folder = folders.fresh(directory, own_rank())
+        return Recorder(Destination(folder, os.urandom(6).hex(), selection, sys.stderr), options)
+
+    return block(made)
+
+
+def own_rank() -> int | None:
+    """In a distributed job, whose other processes may have begun their files."""
+    return jax.process_index() if jax.distributed.is_initialized() else None
 
 
 @contextmanager
-def _block(directory: StrPath, selection: Selection, options: Options) -> Iterator[None]:
-    # The other processes of this run may have begun their files.
-    own = jax.process_index() if jax.distributed.is_initialized() else None
-    to = Destination(folders.fresh(directory, own), os.urandom(6).hex(), selection, sys.stderr)
-    recorder, failure = Recorder(to, options), None
+def block(made: Callable[[], Recorder]) -> Iterator[None]:
+    recorder, failure = made(), None
     recorder.start()
     try:
         yield
@@ -87,7 +95,7 @@ def _block(directory: StrPath, selection: Selection, options: Options) -> Iterat
         raise
     finally:
         if why := recorder.stop(failure):
-            to.warn(f"nothing was recorded: {why}")
+            recorder.to.warn(f"nothing was recorded: {why}")
         del failure
 
 
@@ -143,13 +151,20 @@ class Recorder:
             return "jax_disable_jit is set"
         return "no jitted function was called, and single eager ops are not recorded"
 
+    @property
+    def _passes_over(self) -> bool:
+        return self.to.selection.skips_steps
+
     def _patch(self) -> None:
-        passing = self.to.selection.skips_steps
-        self._patches.enter_context(interception.intercepting(self._meet, passing=passing))
+        patches = interception.intercepting(self._meet, passing=self._passes_over)
+        self._patches.enter_context(patches)
 
     def _meet(self, found: interception.Found) -> interception.StandIn | None:
         self._seen[found.name] = None
-        return _Call(self, found) if self.to.selection.wants_function(found.name) else None
+        return self._stand_in(found) if self.to.selection.wants_function(found.name) else None
+
+    def _stand_in(self, found: interception.Found) -> interception.StandIn:
+        return _Call(self, found)
 
     def identify(self, found: interception.Found) -> identity.Counted:
         try:
@@ -205,7 +220,7 @@ class _Call(interception.StandIn):
         self._joint = identity.spans_processes(self._devices)
         self._observer = Observer(found, lambda size: recorder.spool.make_room(size))
 
-    def passes_over(self) -> bool:
+    def passes_over(self, leaves: Sequence[Any]) -> bool:
         with self._recorder.lock:
             passes = not self._recorder.to.selection.wants_step(self._counted.steps)
             self._counted.steps += passes
@@ -223,7 +238,7 @@ class _Call(interception.StandIn):
         ):
             return self.plain(*arguments)
         step = Step(self._counted.function, number, self._devices, time.time_ns())
-        detail = _FORKED_LATE
+        detail = FORKED_LATE
         if not recorder.forked_late:
             observe = partial(observer.run, recorder.options.at_step(number), number, arguments)
             try:

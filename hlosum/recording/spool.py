@@ -6,23 +6,28 @@ import _thread
 import os
 import sys
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import jax
 
+from hlosum.formats import log
 from hlosum.recording.identity import spans_processes
 from hlosum.recording.observer import Observed, explained, interrupted
 from hlosum.running import provenance
 from hlosum.traces import folders, storage
 from hlosum.traces.function import Function
 from hlosum.traces.missed import Missed, Why
+from hlosum.traces.part import Part
 from hlosum.traces.selection import Selection
 
 _IN_FLIGHT, _LARGE_LOG = 16, 2**24
+WATCHED_BYTES = 2**26
+"""When a watched job's file has this much, it replaces the one before it, and starts anew."""
 
 
 class Destination(NamedTuple):
@@ -32,6 +37,8 @@ class Destination(NamedTuple):
     selection: Selection
     errors: TextIO | None
     """Standard error, as it was before the job could redirect it."""
+    watched: bool = False
+    """Whether it is for `watch`, whose files are private, and do not grow for ever."""
 
     def warn(self, message: str) -> None:
         """Unbuffered, since Python exits with 120 if it cannot flush standard error."""
@@ -53,6 +60,16 @@ class Step(NamedTuple):
     calls_host: bool = False
 
 
+class Logs(NamedTuple):
+    """A call whose logs have been fetched."""
+
+    kinds: Sequence[Part]
+    """For each device, a part that lacks only its log and its place in the run."""
+    step: int
+    logs: log.Words
+    local: bool
+
+
 class Spool:
     """This process's file of a recording.
 
@@ -67,7 +84,7 @@ class Spool:
         self.first_missed: dict[tuple[str, Why], Missed] = {}
         self._file: BinaryIO | None = None
         self._writer: storage.Writer | None = None
-        self._joint = 0
+        self._joint = self._joint_bytes = 0
         self._pending: deque[Step] = deque()
         self._changed = threading.Condition()
         self._has_thread = self._writing = self._closed = self._awaits_callback = False
@@ -99,6 +116,18 @@ class Spool:
                     _thread.start_new_thread(self._drain, ())
                     self._has_thread = True
             self._wait_for_at_most(_IN_FLIGHT)
+
+    def add_many(self, calls: Iterable[Logs | Step]) -> None:
+        """In a few microseconds each."""
+        with self._changed:
+            self._guarded(self._write_many, calls)
+
+    def break_off(self, error: BaseException) -> None:
+        def fail() -> None:
+            raise error
+
+        with self._changed:
+            self._guarded(fail)
 
     def close(self) -> None:
         with self._changed:
@@ -166,7 +195,8 @@ class Spool:
     def _write(self, step: Step) -> None:
         call, local = self.calls, not spans_processes(step.devices)
         self.calls, self._joint = call + 1, self._joint + (not local)
-        moment, writer = storage.Moment(step.time_ns, self._joint, local), self._opened(step)
+        moment = storage.Moment(step.time_ns, self._joint, local)
+        writer = self._opened(step.devices, step.observed)
         if step.observed is None:
             missed = Missed(step.function.label, step.number, call, step.why, step.detail)
             self.missed[missed.function, missed.why] += 1
@@ -180,12 +210,47 @@ class Spool:
         if needed := max((part.appended for part in parts if part.lost), default=0):
             step.observed.on_overflow(needed)
 
-    def _opened(self, step: Step) -> storage.Writer:
+    def _write_many(self, calls: Iterable[Logs | Step]) -> None:
+        batch: list[storage.Logged] = []
+
+        def flush() -> None:
+            if batch:
+                self._opened(jax.local_devices()).add_many(batch, time.time_ns())
+                batch.clear()
+
+        for each in calls:
+            if isinstance(each, Step):
+                flush()
+                self._write(each._replace(time_ns=time.time_ns()))
+                continue
+            self._joint += not each.local
+            place = each.step, self.calls, self._joint, each.local
+            batch += [(kind, place, words) for kind, words in zip(each.kinds, each.logs)]  # noqa: B905
+            self.calls += 1
+            self._joint_bytes += 0 if each.local else each.logs.nbytes
+            if self._joint_bytes >= WATCHED_BYTES:  # which it is on all ranks at once
+                flush()
+                self._start_anew()
+        flush()
+        if self._writer and self._writer.size >= WATCHED_BYTES * (2 if self._joint else 1):
+            self._start_anew()
+
+    def _start_anew(self) -> None:
+        assert self._writer and self._file
+        self._writer.end()
+        self._file.close()
+        folders.set_aside(Path(self._file.name))
+        self._writer, self._file, self._joint_bytes = None, None, 0
+
+    def _opened(self, devices: Sequence[Any], observed: Observed | None = None) -> storage.Writer:
         if self._writer is None:
-            to, observed = self._to, step.observed
-            facts = observed.trace.provenance if observed else provenance.describe(step.devices)
+            to = self._to
+            facts = observed.trace.provenance if observed else provenance.describe(devices)
             facts = {**facts, "selection": to.selection.to_json()}
             self._file = folders.new_file(to.folder, jax.process_index(), worker=self._worker)
+            if to.watched:
+                facts["watched"] = "yes"
+                os.fchmod(self._file.fileno(), 0o600)
             self._writer = storage.Writer(self._file, facts, to.run, worker=self._worker)
         return self._writer
 

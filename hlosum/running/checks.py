@@ -15,6 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlosum.dialects import compat, effects
 from hlosum.dialects.mlir import module as mlir
+from hlosum.errors import InputError
 from hlosum.frontends import frameworks
 
 _Message = Callable[..., str | None]
@@ -33,6 +34,23 @@ def disarmed(lowering: compat.Lowering, failed: Callable[[str], None]) -> compat
     for guard in dict.fromkeys(op for op in guards if _is_guard(op, checks)):
         _let_through(guard)
     return effects.with_callbacks(compat.with_module(lowering, module), callbacks)
+
+
+def silenced(lowering: compat.Lowering) -> compat.Lowering:
+    """`lowering` with its checks disarmed, and no callback left that anyone would notice."""
+    given, lowering = effects.callbacks_of(lowering), disarmed(lowering, lambda _: None)
+    callbacks = effects.callbacks_of(lowering)
+    for i, callback in enumerate(given):
+        if callbacks[i] is not callback or effects.pure_callback_function(callback):
+            continue
+        if effects.result_avals(callback):
+            raise InputError("the program takes values from an io_callback, which cannot run twice")
+        callbacks[i] = partial(_nothing, effects.takes_token(callback))
+    return effects.with_callbacks(lowering, callbacks)
+
+
+def _nothing(tokens: int, *operands: Any) -> tuple[Any, ...]:
+    return operands[:tokens]
 
 
 def _message_of(callback: effects.Callback) -> _Message | None:

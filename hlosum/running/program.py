@@ -74,7 +74,7 @@ class Program:
         build = self._op_level if options.level == "op" else self._kernel_level
         self._log_taken: tuple[int, int] | None = None
         logging, self.executable, self._variants = build()
-        self._call = compat.caller(logging, self.executable)
+        self.call = compat.caller(logging, self.executable)
         self._shared_log = options.level == "op" and not self.table.column("per_device").any()
 
     def _op_level(self) -> tuple[compat.Lowering, Any, list[plan.Variant]]:
@@ -164,7 +164,7 @@ class Program:
         """Run on a function's flat arguments, without waiting for the device."""
         described, start = self.provenance, time.time_ns()
         taken = fetch.log_maker(self._log_taken, self.devices)() if self._log_taken else ()
-        *result, the_log = self._call(*arguments, *taken)
+        *result, the_log = self.call(*arguments, *taken)
         spans = [*self._spans, Span("dispatch", start, time.time_ns() - start)]
         self._spans = []
         parts = []

@@ -20,13 +20,13 @@ def labelled(
     for numbers, placements in ((taken, arguments), (table.results, results[:-1])):
         for number, (aval, sharding) in zip(reversed(numbers), reversed(placements), strict=False):
             if number != NONE and sites[number].dtype:
-                sites[number] = sites[number]._replace(replicas=_labels(aval, sharding, devices))
+                sites[number] = sites[number]._replace(replicas=labels(aval, sharding, devices))
     return replace(table, sites=tuple(sites))
 
 
-def _labels(aval: Any, sharding: Any, devices: Sequence[Any]) -> tuple[int, ...]:
+def labels(aval: Any, sharding: Any, devices: Sequence[Any]) -> tuple[int, ...]:
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         return ()
     pieces, seen = sharding.devices_indices_map(aval.shape), dict[str, int]()
-    labels = tuple(seen.setdefault(str(pieces[device]), len(seen)) for device in devices)
-    return labels if len(seen) < len(devices) else ()
+    found = tuple(seen.setdefault(str(pieces[device]), len(seen)) for device in devices)
+    return found if len(seen) < len(devices) else ()

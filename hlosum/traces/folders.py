@@ -24,14 +24,18 @@ UNRECORDED = ".unrecorded"
 """The suffix of a note from a process that could not be recorded at all: its program, and why."""
 
 
-def fresh(path: StrPath, process: int | None = None) -> Path:
+def fresh(path: StrPath, process: int | None = None, *, private: bool = False) -> Path:
     """A folder for a recording, which must not hold one yet, or none by this `process`."""
     folder = Path(path).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
     if any(folder.glob(f"*{SUFFIX}" if process is None else f"process-{process}{SUFFIX}")):
         raise InputError(f"{path} already holds a recording: name a new folder, or delete it")
     if not os.access(folder, os.W_OK):
         raise InputError(f"{path} cannot be written to: name another folder")
+    if private and folder.stat().st_mode & 0o077:
+        if any(folder.iterdir()):  # closing it would lock others out of what it holds
+            raise InputError(f"{path} is not empty, and others can read it: name a new folder")
+        folder.chmod(0o700)
     for stale in folder.glob(f"process-*{UNRECORDED}") if process is None else ():
         stale.unlink(missing_ok=True)
     return folder
@@ -49,6 +53,11 @@ def new_file(folder: Path, rank: int, *, worker: bool) -> BinaryIO:
             return open(folder / f"{name}{SUFFIX}", "xb", buffering=0)
         except FileExistsError:
             name = f"process-{rank}-pid{os.getpid()}-{os.urandom(2).hex()}"
+
+
+def set_aside(path: Path) -> None:
+    """Make a process's file the earlier of two, in place of the one before it."""
+    path.replace(path.with_stem(f"{path.stem}-earlier"))
 
 
 class Run:

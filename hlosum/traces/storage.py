@@ -51,9 +51,11 @@ _PB = protos.messages(
         "string detail = 5",
         "Moment": "int64 time_ns = 1; uint64 joint = 2; bool local = 3",
         "Index": "string tally = 1; repeated uint64 tables = 2; repeated uint64 functions = 3",
+        "Batch": "repeated Part kinds = 1; bytes entries = 2",
         "End": "bool finished = 1",
         "Frame": "Header header = 1; bytes table = 2; Part part = 3; End end = 4;"
-        "Function function = 5; Missed missed = 6; Index index = 7; Moment moment = 8",
+        "Function function = 5; Missed missed = 6; Index index = 7; Moment moment = 8;"
+        "Batch batch = 9",
     },
 )
 _PART_FIELDS = ("device", "step", "call", "process", "device_name")
@@ -74,6 +76,9 @@ class Moment(NamedTuple):
 
 
 Entry = tuple[Moment, Part | Missed]
+Logged = tuple[Part, tuple[int, int, int, bool], log.Words]
+"""A part that may serve many logs; the step, the call, `Moment.joint` and `local`; and the log."""
+_BATCH_FIELDS = 7
 
 
 def _encodable(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +126,17 @@ class Writer:
         due = self._unindexed >= _INDEX_EVERY_FRAMES or size >= _INDEX_EVERY_BYTES
         if due and size >= 8 * len(self._index.tally):
             self._write_index()
+
+    def add_many(self, batch: Sequence[Logged], time_ns: int) -> None:
+        """In one frame. The file then has no index, since a tally costs more than all the rest."""
+        self._tally, kinds = None, dict[Part, int]()
+        entries = [
+            (kinds.setdefault(kind, len(kinds)), *place, words.nbytes, zlib.crc32(words.data))
+            for kind, place, words in batch
+        ]
+        stored = {"kinds": [*map(self._part, kinds)], "entries": np.array(entries, "<u8").tobytes()}
+        payload = b"".join([words.data for _, _, words in batch])
+        self._frame(payload, batch=stored, moment={"time_ns": time_ns})
 
     def end(self, *, finished: bool = True) -> None:
         self._write_index()
@@ -237,7 +253,9 @@ class Reader:
         with self._open() as file:
             for kind, offset in tally.first_non_finite.items():
                 frame = self._frame_at(file, offset)
-                found.first_non_finite[kind] = self._entry(file, frame, self._parsed(frame), named)
+                entries = self._entries(file, frame, self._parsed(frame), named)
+                having = (each for each in entries if _has(each[1], kind))
+                found.first_non_finite[kind] = next(having, entries[0])
             return found, [self._table(file, offset) for offset in named.tables]
 
     def _open(self) -> AbstractContextManager[BinaryIO]:
@@ -247,7 +265,7 @@ class Reader:
         """The file is open only for a batch at a time: a folder may have thousands."""
         ended = False
         while not ended:
-            batch, ended = [], True
+            batch, ended = list[tuple[int, Entry]](), True
             with self._open() as file:
                 for frame in frames.read(file, self.path, at, self.size):
                     message, at = self._parsed(frame), frame.end
@@ -260,33 +278,53 @@ class Reader:
                     elif message.HasField("function"):
                         named.functions.append(frame.offset)
                     elif not message.HasField("index"):
-                        batch.append((frame.offset, self._entry(file, frame, message, named)))
-                    if len(batch) == 32 and at >= 0:
+                        entries = self._entries(file, frame, message, named)
+                        batch += [(frame.offset, entry) for entry in entries]
+                    if len(batch) >= 32 and at >= 0:
                         ended = False
                         break
+            batch.reverse()
             while batch:
-                yield batch.pop(0)
+                yield batch.pop()
         if at >= 0 and not self.header.recording:
             raise damaged(self.path, "it is cut short")
         if at >= 0:  # a worker writes each step before it returns, and is often killed when idle
             self.finished = self.header.worker and at == self.size
 
-    def _entry(self, file: BinaryIO, frame: frames.Frame, message: Any, named: _Named) -> Entry:
+    def _entries(
+        self, file: BinaryIO, frame: frames.Frame, message: Any, named: _Named
+    ) -> list[Entry]:
         moment = Moment(message.moment.time_ns, message.moment.joint, message.moment.local)
         if (missed := message.missed).why in list(Why):
             why = Why(missed.why)
-            return moment, Missed(missed.function, missed.step, missed.call, why, missed.detail)
-        part = message.part
+            return [(moment, Missed(missed.function, missed.step, missed.call, why, missed.detail))]
+        if message.HasField("part"):
+            return [(moment, self._part(file, message.part, frame.payload, named))]
+        stored, kinds, at = message.batch.entries, message.batch.kinds, frame.payload.offset
+        if not stored or len(stored) % (8 * _BATCH_FIELDS):
+            raise damaged(self.path, "a frame makes no sense")
+        entries: list[Entry] = []
+        rows = np.frombuffer(stored, "<u8").reshape(-1, _BATCH_FIELDS).tolist()
+        for kind, step, call, joint, local, size, crc in rows:
+            if kind >= len(kinds) or at + size > frame.end:
+                raise damaged(self.path, "a frame makes no sense")
+            kinds[kind].step, kinds[kind].call = step, call
+            part = self._part(file, kinds[kind], frames.Payload(at, size, crc), named)
+            entries.append((Moment(moment.time_ns, joint, bool(local)), part))
+            at += size
+        return entries
+
+    def _part(self, file: BinaryIO, part: Any, payload: frames.Payload, named: _Named) -> Part:
         known = part.table < len(named.tables) and part.function <= len(named.functions)
-        if not (message.HasField("part") and known):
+        if not known:
             raise damaged(self.path, "a frame makes no sense")
         if max(part.step, part.call) >= 2**63:
             raise damaged(self.path, "a step's number makes no sense")
         table = self._table(file, named.tables[part.table])
-        source: Any = partial(_read_log_later, self._absolute, table, frame.payload)
+        source: Any = partial(_read_log_later, self._absolute, table, payload)
         if not self._lazy:
-            source = partial(np.asarray, _read_log(file, self.path, table, frame.payload))
-        return moment, Part(
+            source = partial(np.asarray, _read_log(file, self.path, table, payload))
+        return Part(
             table,
             source,
             spans=[Span(s.name, s.start_ns, s.duration_ns) for s in part.spans],
@@ -321,6 +359,10 @@ class Reader:
             return _PB.Frame.FromString(frame.message)
         except DecodeError as error:
             raise damaged(self.path, str(error)) from None
+
+
+def _has(item: Part | Missed, kind: str) -> bool:
+    return isinstance(item, Part) and bool(getattr(item.columns, f"{kind}_count").any())
 
 
 def _plain(stored: Sequence[bytes], path: Path, table: SiteTable) -> log.Words | None:

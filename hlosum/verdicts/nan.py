@@ -8,6 +8,7 @@ from typing import Any
 from hlosum.analysis import arrays, executions, wording
 from hlosum.analysis.nan.search import behind_checks, nan_origin
 from hlosum.analysis.report import Cause, Report
+from hlosum.analysis.training.watched import find_saved_nan
 from hlosum.formats.options import Options, Patterns
 from hlosum.running.subjects import Arrays, Call, Subject
 from hlosum.verdicts import driver, experiments, reproducers
@@ -29,16 +30,16 @@ def find_nan(
 ) -> Report:
     """Name the op that made the NaN or inf that reaches a result.
 
-    It takes a JAX function and its arguments, a module and its inputs, or a trace or its path.
-    NaNs that are masked on the way raise no alarm. The function runs a few times, callbacks and
-    all. Other keywords are `jax.jit`'s, or else the function's.
+    It takes a JAX function and its arguments, a module and its inputs, a bundle, a trace or its
+    path, or a folder that `watch` wrote. NaNs that are masked on the way raise no alarm. The
+    function runs a few times, callbacks and all. Other keywords are `jax.jit`'s, or else its own.
 
     >>> import jax.numpy as jnp
     >>> find_nan(lambda x: jnp.sqrt(x - 2) * 3, 1.0).first.op
     'stablehlo.sqrt'
     """
     if executions.is_trace(function):
-        return nan_origin(function)
+        return find_saved_nan(function)
     options = Options(level, strict, include, exclude, sites, capacity, reread)
     return driver.ask(NonFinite(Call(function, args, keywords).subject()), options)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from hlosum.formats.sites import NONE, Kind, Site, SiteTable
 from hlosum.traces import columns
 from hlosum.traces.columns import Ints
 from hlosum.traces.function import Function
+from hlosum.traces.record import Record, make_records
 from hlosum.traces.trace import Trace
 
 Floats = NDArray[np.floating[Any]]
@@ -37,21 +39,18 @@ def histories(trace: Trace) -> Iterator[History]:
     return (History(function, ran) for function, ran in by_function.items())
 
 
-class History:
-    """A value's trips and devices are pooled. It keeps its column if the function is compiled
+class Values:
+    """A column for each value of one function. It keeps its column if the function is compiled
     again, as for a shorter batch, as long as its op, name and line stay the same."""
 
-    def __init__(self, function: Function, ran: Sequence[Execution]) -> None:
-        self.function, self.executions = function, ran
-        self.steps, self._rows = np.unique([each[0].step for each in ran], return_inverse=True)
+    def __init__(self, tables: Iterable[SiteTable]) -> None:
         self.sites: list[Site] = []
         """Of each column, from the first program that has it."""
-        self.lost = False
-        """Whether a log overflowed. Known once any series has been asked for."""
         known: dict[Any, int] = {}
-        tables = dict.fromkeys(each[0].table for each in ran)
-        self.columns = {table: self._columns(table, known) for table in tables}
+        self.columns = {table: self._columns(table, known) for table in dict.fromkeys(tables)}
         """For each program, each site's column, or `NONE`."""
+        self.is_float = _IS_FLOAT[[site.dtype_number for site in self.sites]]
+        self.is_scalar = np.array([site.size == 1 for site in self.sites], bool)
 
     def _columns(self, table: SiteTable, known: dict[Any, int]) -> Ints:
         if not table.measured:
@@ -66,16 +65,32 @@ class History:
                 self.sites.append(site)
         return found
 
+
+class History(Values):
+    """A value's trips and devices are pooled."""
+
+    def __init__(self, function: Function, ran: Sequence[Execution]) -> None:
+        super().__init__(part.table for each in ran for part in each)
+        self.function, self.executions = function, ran
+        self.steps, self._rows = np.unique([each[0].step for each in ran], return_inverse=True)
+        self.lost = False
+        """Whether a log overflowed. Known once `sums` has been asked for."""
+
     def at(self, row: int) -> list[Execution]:
         return [self.executions[i] for i in np.flatnonzero(self._rows == row).tolist()]
 
-    @cached_property
-    def is_float(self) -> Mask:
-        return _IS_FLOAT[[site.dtype_number for site in self.sites]]
+    def table_at(self, row: int) -> SiteTable:
+        return self.at(row)[0][0].table
 
-    @cached_property
-    def is_scalar(self) -> Mask:
-        return np.array([site.size == 1 for site in self.sites], bool)
+    def records(self, row: int, column: int) -> list[Record]:
+        """One for each trip and device."""
+        return [
+            record
+            for part in chain(*self.at(row))
+            for record in make_records(
+                part, part.columns.take(self.columns[part.table][part.columns.site] == column)
+            )
+        ]
 
     @cached_property
     def sums(self) -> Sums:
@@ -100,12 +115,6 @@ class History:
                 waiting, held = defaultdict(list), 0
         return sums
 
-    @cached_property
-    def rms(self) -> Floats:
-        """Of the finite elements, or NaN. Rows of version 1 give their largest magnitude."""
-        with np.errstate(invalid="ignore"):
-            return np.sqrt(self.sums.squares / self.sums.finite)
-
 
 class Sums:
     """Each is an array of steps by columns."""
@@ -114,6 +123,21 @@ class Sums:
         self.squares = np.zeros(shape)
         self.finite, self.zeros, self.largest = (np.zeros(shape, np.float32) for _ in range(3))
         self.negative, self.non_finite = np.zeros(shape, bool), np.zeros(shape, bool)
+
+    def of(self, rows: Ints) -> Sums:
+        chosen = Sums()
+        vars(chosen).update({name: each[rows] for name, each in vars(self).items()})
+        return chosen
+
+    def joined(self, later: Sums) -> Sums:
+        both = Sums()
+        vars(both).update({k: np.concatenate([v, vars(later)[k]]) for k, v in vars(self).items()})
+        return both
+
+    def rms(self, columns: Any = slice(None), rows: Any = slice(None)) -> Floats:
+        """Of the finite elements, or NaN. Rows of version 1 give their largest magnitude."""
+        with np.errstate(invalid="ignore"):
+            return np.sqrt(self.squares[rows][:, columns] / self.finite[rows][:, columns])
 
     def add(self, table: SiteTable, column_of: Ints, logs: list[tuple[int, log.Words]]) -> None:
         rows = np.concatenate([rows for _, rows in logs])

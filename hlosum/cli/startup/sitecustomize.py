@@ -44,7 +44,7 @@ def _start() -> None:
     """A Python that cannot be recorded runs all the same, and leaves a note in the folder."""
     worker = os.getpid() != _FIRST_PID or "--multiprocessing-fork" in getattr(sys, "orig_argv", ())
     try:
-        from hlosum.recording.command import start_from_environment
+        from hlosum.cli.command import start_from_environment
 
         start_from_environment(str(_SETTINGS), worker=worker)
     except Exception as error:

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from hlosum.errors import InputError
+from hlosum.running import bundle_files
 from hlosum.running.jitted import JIT_KEYWORDS
 from hlosum.running.subjects.function import FunctionSubject
 from hlosum.running.subjects.module import ModuleSubject
@@ -30,7 +31,12 @@ class Call:
             raise InputError("plant a fault with hlosum.trace or run, and diff the two traces")
         kwargs = {**keywords.pop("kwargs", {}), **keywords}
         device = placed.get("device") or placed.get("platform")
-        self.side = Side(function, args, kwargs, placed.get("compiler_options"), device)
+        options = placed.get("compiler_options")
+        if bundle_files.is_bundle(function):
+            bundle = bundle_files.opened(function)
+            function, options = bundle.module, bundle.options | (options or {})
+            self._module["inputs"] = self._module.get("inputs") or bundle.inputs
+        self.side = Side(function, args, kwargs, options, device)
 
     def subject(self, side: Side | None = None) -> Subject:
         side = side.over(self.side) if side else self.side

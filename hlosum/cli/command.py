@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-__lazy_modules__ = ["hlosum.recording.recorder", "hlosum.recording.spool"]
+__lazy_modules__ = [
+    "hlosum.recording.recorder",
+    "hlosum.recording.spool",
+    "hlosum.watching.watcher",
+]
 
 import atexit
 import fcntl
@@ -20,6 +24,7 @@ from hlosum.recording.recorder import Recorder
 from hlosum.recording.spool import Destination
 from hlosum.traces import folders
 from hlosum.traces.selection import Selection
+from hlosum.watching.watcher import Watcher
 
 VARIABLE = "HLOSUM_RECORD"
 _UNUSED_DESCRIPTOR, _DESCRIPTORS = 100, 1024
@@ -38,6 +43,8 @@ class Command(NamedTuple):
     """Of `hlosum record`, which becomes the command."""
     selection: str
     options: str
+    """Empty for `hlosum watch`."""
+    every: int | None
 
     @property
     def notes(self) -> Path:
@@ -82,7 +89,10 @@ def start_from_environment(settings: str, *, worker: bool) -> None:
     command = Command(**json.loads(settings))
     selection = Selection.from_json(command.selection)
     to = Destination(Path(command.folder), command.run, selection, sys.__stderr__)
-    recorder = Recorder(to, Options.from_json(command.options), worker=worker, gives_way=True)
+    if command.options:
+        recorder = Recorder(to, Options.from_json(command.options), worker=worker, gives_way=True)
+    else:
+        recorder = Watcher(to, command.every, worker=worker, gives_way=True)
     recorder.start()
 
     @atexit.register

@@ -1,0 +1,1 @@
+"""Watching a job cheaply, and replaying the step that goes wrong."""
