@@ -31,7 +31,7 @@ from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 from hlosum.dialects import compat
-from hlosum.recording import job_settings
+from hlosum.recording import abstraction, job_settings
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _RUN_USERS_CODE = {
@@ -169,6 +169,7 @@ def intercepting(meet: Callable[[Found], StandIn | None], *, passing: bool) -> I
             (pxla.MeshComputation, "compile", compile_and_meet),
             (stages.Compiled, "__call__", meet_and_call),
             (pjit, "_run_python_pjit", patches.run_jit),
+            (pjit, "_infer_input_type", abstraction.Types()),
         ):
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, patch)

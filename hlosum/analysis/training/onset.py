@@ -99,7 +99,7 @@ class Search:
         return bool(given and np.log(_OWN_JUMP) <= self._jumps(onset.row)[onset.column])
 
     def _growth_behind(self, alarm: Alarm) -> Onset | None:
-        last = alarm.row - (alarm.kind is not Kind.GROWTH)
+        last = max(0, alarm.row - (alarm.kind is not Kind.GROWTH))
         first = max(0, last - max(_RUN_UP, 2 * (last - alarm.since)))
         least = np.log(_GROWN if alarm.kind is Kind.GROWTH else _OWN_JUMP)
         gains, bends = np.zeros(len(self._history.sites)), dict[int, tuple[Ints, int]]()

@@ -55,7 +55,7 @@ def layer_of(site: Site) -> str:
     """An argument's path, without the last name of a parameter; an op's module, or its line."""
     op, name, file, line, _ = site.origin
     if op in (ARGUMENT, RESULT):
-        return _PARAMETER.sub("", name) or f"{op} {site.result}"
+        return RESULT * name.startswith("[") + _PARAMETER.sub("", name) or f"{op} {site.result}"
     stack = name.partition(";")[0]
     scopes = _TRANSFORM.sub("", stack).split("/")[:-1]
     modules = "/".join(s for s in scopes if s and not _CONTROL_FLOW.fullmatch(s))

@@ -53,7 +53,7 @@ def usual(levels: Floats, start: int = 0) -> Usual:
         some = windows[first : first + stride]
         found[:, first : first + stride] = median(some, 2), spread(some, 2), np.fmax.reduce(some, 2)
     early = levels[:WINDOW]
-    second = np.fmax.reduce(np.where(early == np.fmax.reduce(early), np.nan, early))
+    second = -np.sort(-early, axis=0)[1]
     found[:, : LEAST // BLOCK] = np.array([median(early), spread(early), second])[:, None]
     return Usual(*np.repeat(found, BLOCK, axis=1)[:, :steps])
 
