@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.exam import jobs, models
+from benchmarks.exam import jobs, models, training
 from benchmarks.exam.marks import Marks, Truth
 from benchmarks.exam.questions import KINDS, Paper
 
@@ -33,3 +33,11 @@ def test_a_false_all_clear_fails_the_exam():
         "", {"verdict": "same", "summary": "", "notes": [], "causes": []}, Truth(True)
     )
     assert not marks.passes()
+
+
+def test_training_runs(tmp_path):
+    chosen = training.settings(4, seed=5)
+    assert [training.mark(each, tmp_path / str(each.seed)) for each in chosen] == [
+        "clean",
+        "right",
+    ] * 2

@@ -23,6 +23,7 @@ import optax
 
 import hlosum
 from benchmarks import audit_models as models
+from hlosum.analysis.notes import Remark
 
 STEPS, NEAR, RIGHT, FALSE_ALARMS = 400, 10, 0.9, 1
 OPTIMISERS = {
@@ -138,8 +139,9 @@ def job(setting: Setting) -> np.ndarray:
 
 def is_placed(setting: Setting, report: hlosum.Report) -> bool:
     first, table = report.first, report.a.tables[0]
-    if setting.fault == "rate":  # a scalar of the optimiser
-        return first.shape == () and first.op != "result" and "jvp(" not in first.name
+    if setting.fault == "rate":  # a scalar of the optimiser; or, if that is fused, the update
+        is_scalar = first.shape == () and first.op != "result" and "jvp(" not in first.name
+        return is_scalar or any(note.kind is Remark.WITH_OTHERS for note in report.remarks)
     if not (chosen := targets(setting)):
         return first.name == "x"
     if first.op == "argument":

@@ -151,6 +151,7 @@ class Remark(Statement):
     NOT_CURED = "Tried: with {repair}, {outcome}."
     NOT_TRIED = "No repair was tried: {reason}."
     ALARM = "It came to light when {what} {did}{change}, by step {step}."
+    WITH_OTHERS = "{weights} jumped with it: look at the learning rate, and at the gradients."
     ASK_FOR_NAN = "hlosum nan names the op that made the NaN or inf."
     NOT_JUDGED = "Not judged, for want of a loss, of weights or of steps: {calls}."
     WATCHED = "The job was watched: a large state is on record in some steps only, and no op is."

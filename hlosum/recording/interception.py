@@ -83,6 +83,9 @@ class Found(NamedTuple):
 class StandIn:
     """Takes hoisted constants and flat arguments, and gives flat results."""
 
+    minds_executable = False
+    """Whether a call that it passes over has to be known for its own executable's."""
+
     def __init__(self, found: Found) -> None:
         self.executable = found.executable
         self._called_before = found.executable._unsafe_call is not None
@@ -257,7 +260,8 @@ class _Patches:
         except BaseException as error:
             stand_in.failed(ticket, error)
             raise
-        if (ran := _thread.take("ran") or stand_in) is not stand_in:
+        ran = _thread.take("ran") or stand_in
+        if ran is not stand_in and ran.minds_executable:
             self._dispatchers.pop(id(call.traced), None)  # so that each knows one executable
         ran.passed(ticket, results)
         return _JitOutcome(

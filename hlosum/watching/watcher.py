@@ -113,6 +113,8 @@ class _Thread(threading.local):
 
 
 class _Call(interception.StandIn):
+    minds_executable = True
+
     def __init__(self, watcher: Watcher, found: interception.Found) -> None:
         super().__init__(found)
         self._watcher, self._counted = watcher, watcher.identify(found)

@@ -13,8 +13,7 @@ def run(tmp_path_factory):
     @jax.jit
     def step(x):
         with jax.named_scope("narrow"):
-            y = jax.nn.relu(x).astype(jnp.float16)
-        return y
+            return jax.nn.relu(x).astype(jnp.float16)
 
     folder = tmp_path_factory.mktemp("run")
     with hlosum.record(folder):

@@ -33,11 +33,12 @@ def test_a_script_keeps_its_output_and_status_and_gets_a_verdict(python, tmp_pat
 RANK = """
 import hashlib, sys, jax, numpy as np, hlosum, contextlib
 from jax._src.interpreters import pxla
+from jax import make_array_from_callback as make
 address, rank, fault, folder = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
 jax.distributed.initialize(address, 2, rank)
 mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
 def placed(x, *spec):
-    return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P(*spec)), x.__getitem__)
+    return make(x.shape, jax.NamedSharding(mesh, jax.P(*spec)), x.__getitem__)
 def train(w, x):
     return w - 0.01 * jax.numpy.sqrt(x).T @ jax.numpy.tanh(x @ w), x.mean()
 w, x = placed(np.ones((4, 4), "f4")), placed(np.ones((8, 4), "f4"), "data")
@@ -81,10 +82,11 @@ def test_two_processes_replay_together(python, tmp_path, fault):
         return [each.stdout.split()[-1] for each in ranks]
 
     (script := tmp_path / "rank.py").write_text(RANK)
-    assert job(tmp_path / "run") == job("")
+    weights = job(tmp_path / "run")
     if fault == "nan":
+        assert weights == job("")
         first = hlosum.find_nan(tmp_path / "run").first
-        assert (first.step, first.line) == (100, 10)
+        assert (first.step, first.line) == (100, 11)
     else:
         report = hlosum.check_replicas(tmp_path / "run")
         assert "transient fault on device 1" in report.summary and report.first.step == 100

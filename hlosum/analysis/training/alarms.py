@@ -21,7 +21,8 @@ from hlosum.traces.columns import Ints
 STEPS = LEAST + BLOCK
 """Fewer steps than this do not show what is usual."""
 
-_DEVIATIONS = 8
+_DEVIATIONS, _DEVIATIONS_TWICE = 8, 4.5
+"""How far above the usual a jump is: in one step, or in two running."""
 _INPUT_JUMP, _GROWTH, _RISE = 3.0, 4.0, 2.0
 _LOSS_JUMPS = (1.3, 0.2), (5.0, 0.02)
 """A factor over the usual top, with the share of its progress that the loss must give back."""
@@ -123,7 +124,10 @@ def _of_losses(sums: Sums, roles: Roles, start: int) -> Iterator[Alarm]:
             np.any([(over >= np.log(by)) & (back >= share) for by, share in _LOSS_JUMPS], axis=0),
             sudden >= np.log(_INPUT_JUMP),
         )
-        jumped &= levels - middle >= _DEVIATIONS * spread
+        twice = np.minimum(levels, np.append(levels[1:], middle[-1:], axis=0))
+        jumped &= (levels - middle >= _DEVIATIONS * spread) | (
+            (twice - middle >= _DEVIATIONS_TWICE * spread) & (twice > top)
+        )
         jumped &= ~restarted[rows, None] | (back >= _RESTART_GIVES_BACK)
         for i, j in _earliest(jumped, over, rows, start):
             before = median(values[max(0, i - WINDOW) : i or WINDOW, j])

@@ -17,6 +17,9 @@ from hlosum.traces.columns import Ints
 
 _DEVIATIONS, _RUN_UP = 6, 4 * WINDOW
 _GROWN, _OWN_JUMP, _SCHEDULE_JUMP = 1.5, 2.0, 3.0
+_GROWN_BEFORE = {True: (_GROWN, 2.0), False: (3.0, 8.0)}
+"""The least growth that explains a slow alarm, and a sudden one: of a weight, and of another value.
+Logits grow several times in any healthy run."""
 
 
 class Onset(NamedTuple):
@@ -32,14 +35,19 @@ class Search:
         self._history, self._roles, self._sums = history, roles, history.sums
 
     def onset(self, alarm: Alarm) -> Onset:
-        """An argument that jumps by itself explains the most, and a jump inside a step the least,
-        since that is how slow growth ends."""
-        slow = alarm.kind is Kind.GROWTH
-        sudden = None if slow else self._jump_behind(alarm.row, alarm.column)
-        if sudden and self._is_from_outside(sudden):
+        """A jump inside a step explains the least, since that is how slow growth ends. One in a
+        schedule, an argument or an earlier step's update stands."""
+        if alarm.kind is Kind.GROWTH:
+            found = self._growth_behind(alarm) or self._own_onset(alarm)
+            return self._schedule_before(found) or found
+        sudden = self._jump_behind(alarm.row, alarm.column)
+        if self._is_from_outside(sudden):
             return sudden
-        found = self._growth_behind(alarm) or sudden or self._own_onset(alarm)
-        return self._schedule_before(found) or found
+        sudden = self._weights_before(sudden) or sudden
+        stands = sudden.row < alarm.row or self._roles.inputs[alarm.column]
+        stands &= alarm.kind is Kind.JUMP
+        growth = None if stands else self._growth_behind(alarm)
+        return self._schedule_before(sudden._replace(clearest=alarm.row)) or growth or sudden
 
     def _table(self, row: int) -> tuple[SiteTable, Ints]:
         table = self._history.table_at(row)
@@ -81,6 +89,25 @@ class Search:
                 return Onset(row, column, Kind.JUMP, row)
             row, column = row - 1, writer
 
+    def _weights_before(self, onset: Onset) -> Onset | None:
+        """One bad update can take a few steps to show in a noisy loss."""
+        rows = range(max(LEAST, onset.row - BLOCK), onset.row + 1)
+        jumps = [np.where(self._roles.inputs, self._jumps(row), 0) for row in rows]
+        largest = max((each.max() for each in jumps), default=0)
+        for row, each in zip(rows, jumps, strict=True):
+            if largest and each.max() >= largest / 3:
+                found = self._jump_behind(row, int(each.argmax()))
+                return found if found.row < onset.row else None
+        return None
+
+    def others(self, onset: Onset) -> int:
+        """How many more weights the same step's update made jump."""
+        is_update = self._roles.results[onset.column] and not self._roles.losses[onset.column]
+        if onset.kind is not Kind.JUMP or not is_update:
+            return 0
+        row = min(onset.row + (not self._roles.inputs[onset.column]), len(self._history.steps) - 1)
+        return max(0, int((self._jumps(row)[self._roles.inputs] > 0).sum()) - 1)
+
     def writer(self, row: int, column: int) -> int:
         """The result of the step before that an argument is, by its checksum; or `NONE`."""
         if not row or self._history.sites[column].origin.op != ARGUMENT:
@@ -101,7 +128,7 @@ class Search:
     def _growth_behind(self, alarm: Alarm) -> Onset | None:
         last = max(0, alarm.row - (alarm.kind is not Kind.GROWTH))
         first = max(0, last - max(_RUN_UP, 2 * (last - alarm.since)))
-        least = np.log(_GROWN if alarm.kind is Kind.GROWTH else _OWN_JUMP)
+        least = np.log(np.where(self._roles.inputs, *_GROWN_BEFORE[alarm.kind is Kind.GROWTH]))
         gains, bends = np.zeros(len(self._history.sites)), dict[int, tuple[Ints, int]]()
         for rows, columns in recorded_together(self._sums, self._roles.forward):
             rows = rows[(first <= rows) & (rows <= last)]
@@ -113,7 +140,7 @@ class Search:
             at, gain, noise = series.bend(self._history.steps[rows] * 1.0, levels)
             top = np.take_along_axis(np.maximum.accumulate(levels), at[None], 0)[0]
             gain = np.minimum(gain, series.median(levels[-3:]) - top)
-            grown = gain >= np.maximum(least, _DEVIATIONS * noise)
+            grown = gain >= np.maximum(least[columns], _DEVIATIONS * noise)
             gains[columns[grown]] = gain[grown]
             bends |= {c: (rows, k) for c, k in zip(columns.tolist(), at.tolist(), strict=True)}
         roots = self._roots(last, gains, None)

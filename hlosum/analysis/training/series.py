@@ -35,6 +35,11 @@ def spread(values: Floats, axis: int = 0) -> Floats:
     return _AS_DEVIATION * median(abs(values - np.expand_dims(median(values, axis), axis)), axis)
 
 
+def noise(values: Floats, axis: int = 0) -> Floats:
+    """The spread of a series, without its trend."""
+    return spread(np.diff(values, axis=axis), axis) / np.sqrt(2)
+
+
 class Usual(NamedTuple):
     """For each step and value."""
 
@@ -51,7 +56,7 @@ def usual(levels: Floats, start: int = 0) -> Usual:
     found, stride = np.full((3, len(windows), values), np.nan), max(1, _CELLS // (WINDOW * values))
     for first in range(start // BLOCK, len(windows), stride):
         some = windows[first : first + stride]
-        found[:, first : first + stride] = median(some, 2), spread(some, 2), np.fmax.reduce(some, 2)
+        found[:, first : first + stride] = median(some, 2), noise(some, 2), np.fmax.reduce(some, 2)
     early = levels[:WINDOW]
     second = -np.sort(-early, axis=0)[1]
     found[:, : LEAST // BLOCK] = np.array([median(early), spread(early), second])[:, None]
@@ -85,4 +90,4 @@ def bend(times: Floats, levels: Floats) -> Bend:
     products = with_each_hinge(rest)
     at = 1 + (products / np.sqrt(length)[:, None])[1:-1].argmax(axis=0)
     slope = np.take_along_axis(products, at[None], 0)[0] / length[at]
-    return Bend(at, -slope * t[at], spread(np.diff(levels, axis=0)) / np.sqrt(2))
+    return Bend(at, -slope * t[at], noise(levels))

@@ -59,13 +59,15 @@ def spike_origin(trace: Trace) -> Report:
 def explained(trace: Trace, raised: Raised) -> Report:
     history, roles, alarm = raised
     search = Search(history, roles)
-    cause = _cause(history, search, search.onset(alarm))
+    cause = _cause(history, search, onset := search.onset(alarm))
     shown = max(history.records(alarm.row, alarm.column), key=size_of)
     change = f" from {alarm.before:.4g} to {alarm.after:.4g}" * math.isfinite(alarm.after)
+    others = search.others(onset)
     remarks = [
         Remark.ALARM(
             what=wording.place(shown), did=alarm.kind.value, change=change, step=shown.step
         ),
+        *[Remark.WITH_OTHERS(weights=wording.count(others, "other weight"))] * (others > 1),
         *[Remark.ASK_FOR_NAN()] * (alarm.kind is Kind.NON_FINITE),
     ]
     return Report(Asks.HEALTH, symptom_of(cause), causes=[cause], remarks=tuple(remarks), a=trace)
