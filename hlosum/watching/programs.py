@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from enum import Enum
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -25,16 +25,17 @@ from hlosum.running import checks, replicas, state
 from hlosum.running.program import compile_plain
 from hlosum.traces.function import Function
 from hlosum.traces.part import Part
-from hlosum.watching.meters import Meter, Reading
+from hlosum.watching.meters import LateMeter, Meter, Reading
 
-_LARGE, _METERS = 2**20, 16
+_LARGE, _METERS, _LATE_BYTES = 2**20, 16, 2**16
 _OPTIONS = Options(include=f"op:^({ARGUMENT}|{RESULT})$")
 
 
-class Results(Enum):
+class Results(IntEnum):
     """Which of a call's results are measured."""
 
-    NONE, SMALL, STATE, ALL = range(4)
+    NONE, SMALL, STATE, ALL, LATER = range(5)
+    """`LATER` is `SMALL`, by a `LateMeter`."""
 
 
 class Watched:
@@ -54,6 +55,7 @@ class Watched:
             len(self.local) == len(self.devices),
             plain.has_host_callbacks,
         )
+        self.is_on_one_cpu = [device.platform for device in self.devices] == ["cpu"]
         constants = len(self._lowering.const_args)
         kept = sorted(self._lowering.compile_args["kept_var_idx"])
         self._constants = [self._lowering.const_args[i] for i in kept if i < constants]
@@ -70,13 +72,31 @@ class Watched:
         kinds = {site[2:4] for site in self._values[: self.inputs] if site.size > 1}
         measurable = {i: x for i, x in enumerate(self._values[self.inputs :]) if not x.skip}
         small = [i for i, x in measurable.items() if x[2:4] not in kinds and x.size <= _LARGE]
-        self.state = sorted(measurable.keys() - small)
-        """The results that are large, or like an argument. They may be measured less often."""
-        self._chosen = dict(zip(Results, ([], small, self.state, [*measurable]), strict=True))
+        self._chosen = {Results.NONE: [], Results.ALL: [*measurable]}
+        self._meters: dict[Any, tuple[Meter | LateMeter, list[int], list[int]]] = {}
+        self._always_measure(small)
+        self.is_known = False
+        """Whether `table` has been made."""
         self.feeds: dict[int, str] = {}
         """The name of the input that a result has been seen to become."""
-        self._meters: dict[Any, tuple[Meter, list[int], list[int]]] = {}
         self._survey()
+
+    def _always_measure(self, small: list[int]) -> None:
+        self.state = sorted({*self._chosen[Results.ALL]} - {*small})
+        """The results that are large, or like an argument. They may be measured less often."""
+        self._chosen |= {Results.SMALL: small, Results.LATER: small, Results.STATE: self.state}
+        self._meters.clear()
+        self._small_bytes = sum(self.bytes[self.inputs + i] for i in small)
+
+    def is_donated_later(self, result: int) -> None:
+        """A counter, say, which is gone before a `LateMeter` could read it."""
+        if result in (small := self._chosen[Results.SMALL]):
+            self._always_measure([i for i in small if i != result])
+
+    def may_wait(self, given: tuple[int, ...]) -> bool:
+        """Whether a call with these new inputs can do with a `LateMeter`."""
+        size = self._small_bytes + sum([self.bytes[i] for i in given])
+        return self.is_on_one_cpu and self.is_known and 0 < size <= _LATE_BYTES
 
     def _survey(self) -> None:
         """The op level's sites give the dataflow. Only inputs and results will have records."""
@@ -100,6 +120,7 @@ class Watched:
     @cached_property
     def table(self) -> SiteTable:
         """Ask once a later call has shown what the results become."""
+        self.is_known = True
         sites = [
             site if site.is_marker else site._replace(skip=Skip.FILTERED, follows=NONE, known=b"")
             for site in self._sites
@@ -161,13 +182,15 @@ class Watched:
         pieces = [compat.pieces(value) for value in values]
         return meter([[each[self.devices[i]] for each in pieces] for i in self.local])
 
-    def _meter(self, given: tuple[int, ...], which: Results) -> tuple[Meter, list[int], list[int]]:
+    def _meter(
+        self, given: tuple[int, ...], which: Results
+    ) -> tuple[Meter | LateMeter, list[int], list[int]]:
         """Past a few patterns of new inputs, the others go unmeasured, and nothing is compiled."""
         if len(self._meters) >= _METERS and given:
             return self._meters.get(((), which)) or self._meter((), which)
         inputs, results = [i for i in given if not self._values[i].skip], self._chosen[which]
         positions = [*inputs, *(self.inputs + i for i in results)]
-        meter = Meter(
+        meter = (LateMeter if which is Results.LATER and positions else Meter)(
             [self.numbers[i] for i in positions],
             [self._values[i] for i in positions],
             [self.devices[i] for i in self.local],

@@ -21,9 +21,15 @@ from hlosum.watching.meters import Reading
 
 def are_ready(call: Call) -> bool:
     try:
-        return all(each.is_ready() for reading in call.readings[-1:] for each in reading.logs)
+        return all(
+            x.is_ready() for each in call.readings[-1:] for x in each.arrays if _is_queued(x)
+        )
     except jax.errors.JaxRuntimeError:  # of a step that has failed
         return True
+
+
+def _is_queued(value: object) -> bool:
+    return isinstance(value, jax.Array) and not value.is_deleted()
 
 
 def fetch(calls: Sequence[Call]) -> tuple[list[Call], log.Words] | None:
@@ -31,7 +37,7 @@ def fetch(calls: Sequence[Call]) -> tuple[list[Call], log.Words] | None:
     their rows: calls by devices by records by words."""
     try:
         logs = logs_of([call.readings for call in calls], len(calls[0].program.local))
-    except jax.errors.JaxRuntimeError as error:
+    except RuntimeError as error:  # the step has failed, or the job has deleted a value
         if len(calls) == 1:
             calls[0].raised, calls[0].checks = explained(error), calls[0].program.calls_host
             calls[0].readings = []
@@ -51,7 +57,9 @@ def logs_of(calls: Sequence[Sequence[Reading]], devices: int) -> log.Words:
     logs = np.zeros((len(calls), devices, log.HEAD + len(sites), log.CURRENT.words), np.uint32)
     for k, own in enumerate(numbers):
         for device in range(devices * bool(len(own))):
-            logs[:, device][:, places[k]] = [readings[k].rows(device) for readings in calls]
+            logs[:, device][:, places[k]] = calls[0][k].meter.rows(
+                [each[k] for each in calls], device
+            )
     logs[:, :, 0, log.CURSOR], logs[:, :, log.HEAD :, log.TAG] = len(sites), np.sort(sites) + 1
     return logs
 

@@ -46,7 +46,7 @@ class Track:
 
     def stride(self, program: Watched) -> int:
         if not (stride := self._strides.get(program)):
-            stride = self._strides[program] = self.pace.stride(program)
+            stride = self._strides[program] = self.pace.stride(program, self.journal.count)
         return stride
 
     def seconds(self) -> float:
@@ -172,7 +172,7 @@ class Rounds:
         self._spool.add_many(records.entries(taken))
 
     def _learn_feeds(self, calls: Sequence[Call]) -> None:
-        new = {call.program for call in calls if "table" not in vars(call.program)}
+        new = {call.program for call in calls if not call.program.is_known}
         for track in self._tracks if new else ():
             by_number = {call.number: call for call in track.journal.calls()}
             for call in by_number.values():
@@ -181,6 +181,8 @@ class Rounds:
                     if source and source.program in new and not link & INPUT:
                         name = call.program.name_of_input(position)
                         source.program.feeds.setdefault(link % INPUT, name)
+                        if position in call.program.donated:
+                            source.program.is_donated_later(link % INPUT)
 
     def _meet(self, track: Track, examined: Sequence[Window], *patience: int) -> None:
         """At the end of a window, where all the processes of a joint call are alike."""

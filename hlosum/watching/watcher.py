@@ -200,17 +200,21 @@ class _Call(interception.StandIn):
     ) -> None:
         program, rounds = self._program, self._watcher.rounds
         assert program and rounds
-        call.program, track, results = (
-            program,
-            rounds.track(program),
-            program.results_of(leaves, results),
-        )
+        call.program, track = program, rounds.track(program)
+        results = program.results_of(leaves, results)
         with rounds.lock:
             track.journal.end(call, results)
         full = not call.step % track.stride(program)
         given = () if call.readings else call.given
+        which = Results.ALL if full else Results.SMALL
+        if (
+            not full
+            and track.pace.is_brisk
+            and len(call.held) >= len(given)
+            and program.may_wait(given)
+        ):
+            which, inputs = Results.LATER, {i: call.held[i].value for i in given}
         try:
-            which = Results.ALL if full else Results.SMALL
             call.readings.append(program.measure(inputs, given, results, which))
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # the step itself has failed
             call.raised, call.checks = explained(error), self.plain.has_host_callbacks

@@ -109,6 +109,20 @@ def test_a_healthy_job_is_clean_and_has_a_record_of_each_step(run, cli):
     assert cli("show", run).status == cli("export", run, "-o", run / "page.html").status == 0
 
 
+def test_values_that_are_measured_many_steps_at_once_keep_their_own_records(run, monkeypatch):
+    monkeypatch.setattr(pace.Pace, "is_brisk", True)
+    step = jax.jit(lambda w, n, x, k: (w + 1, n + 1, x[0] * k), donate_argnums=(0, 1))
+    w, n = jnp.ones(3), jnp.int32(0)
+    with hlosum.watch(run, every=50):
+        for i in range(150):
+            w, n, _ = step(w, n, batch(i).astype("f8"), float(i))
+    trace = hlosum.load(run)
+    for name, value in {"x": batch, "k": np.float32, "[2]": lambda i: batch(i)[0] * i}.items():
+        found = [(r.step, r.checksum) for r in trace.records if r.name == name]
+        assert found == [(i, hlosum.checksum(value(i))) for i in range(150)]
+    assert trace.complete
+
+
 def test_a_nan_in_the_state_between_two_measurements_gets_its_own_step(run):
     step = jax.jit(lambda w, x: (w + jnp.sqrt(x[0, 0]), x.sum()), donate_argnums=0)
     with hlosum.watch(run, every=20):

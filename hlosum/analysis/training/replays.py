@@ -22,7 +22,7 @@ from hlosum.analysis.training.history import histories
 from hlosum.analysis.training.incidents import Incident, Trouble
 from hlosum.analysis.training.roles import Dataflow, Roles
 from hlosum.analysis.training.series import LEAST
-from hlosum.formats.sites import ARGUMENT, NONE
+from hlosum.formats.sites import ARGUMENT, NONE, RESULT
 from hlosum.traces import folders
 from hlosum.traces.part import Part
 from hlosum.traces.record import Record, record_at
@@ -175,7 +175,9 @@ class Replayed:
         kernels = self._trace(incidents.KERNELS)
         began = whole.first.step if whole and whole.first else self._incident.step
         if kernels.parts and kernels.parts[0].step <= max(0, began - LEAST):
-            return self._located(kernels) or whole
+            finer = self._located(kernels)
+            if finer and finer.first and not _is_result(kernels, finer.first, whole):
+                return finer
         return whole
 
     def _located(self, trace: Trace) -> Report | None:
@@ -203,6 +205,13 @@ class Replayed:
                 alarm = alarms.Alarm(row, column, kind, since, incident.before, incident.after)
                 return spike.explained(trace, spike.Raised(history, Roles(history, flows), alarm))
         return None
+
+
+def _is_result(kernels: Trace, record: Record, whole: Report | None) -> bool:
+    """Whether a kernel only makes the result that `whole` blames, and has a better name for."""
+    if not (whole and whole.a and whole.first and whole.first.op == RESULT):
+        return False
+    return record.step == whole.first.step and record.site in kernels.tables[0].results
 
 
 def _by_step(trace: Trace) -> dict[tuple[str, int], Execution]:
