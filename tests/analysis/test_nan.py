@@ -260,3 +260,12 @@ def test_the_walk_crosses_to_the_device_that_made_it(level):
     report = hlosum.find_nan(shifted, x, level=level)
     assert report.first.text.endswith("# culprit"), report
     assert (report.first.device, len(report.causes)) == (2, 1)
+
+
+@pytest.mark.parametrize("trips", [1000, 20_000])
+def test_a_long_scan_that_stacks_nans_is_blamed_at_the_first(trips):
+    def countdown(x):
+        return lax.scan(lambda c, _: (c - 1, jnp.sqrt(c)), x, length=trips)[1].sum()
+
+    report = hlosum.find_nan(hlosum.trace(countdown)(np.float32(899.5))[1])
+    assert (report.first.op, report.first.iteration) == ("stablehlo.sqrt", (900,))

@@ -18,8 +18,9 @@ _KEPT, _PERIOD = 3, 12
 def repeated(columns: Columns) -> Mask | None:
     """For each frame, whether to pass over it.
 
-    A stretch is a run of trips that hand on NaNs and infs in the same parts of the loop's state.
-    Of the trips in it that have them at the same sites, only the first and last few are kept.
+    A stretch is a run of trips that hand on as many NaNs and infs in each part of the loop's
+    state, so that counts still add up across a gap. Of the trips in it that have them at the same
+    sites, only the first and last few are kept.
     """
     table, frames = columns.table, columns.frames
     if len(frames.trip) <= _FEW:
@@ -31,7 +32,8 @@ def repeated(columns: Columns) -> Mask | None:
     handed_on = np.isin(columns.site[at], operands[table.column("kind")[users] == Kind.CARRY])
     inside, state = np.zeros((2, len(frames.trip)), np.uint64)
     np.add.at(inside, columns.frame[at], keys)
-    np.add.at(state, columns.frame[at[handed_on]], keys[handed_on])
+    counts = (columns.nan_count[at] + (columns.inf_count[at] << 32)).astype(np.uint64)
+    np.add.at(state, columns.frame[at[handed_on]], (keys * counts)[handed_on])
     depth = (frames.iterations != NONE).sum(axis=1)
     for level in range(int(depth.max()), 1, -1):
         np.add.at(inside, frames.parent[depth == level], inside[depth == level])
