@@ -13,6 +13,7 @@ from typing import BinaryIO
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import SiteTable
+from hlosum.traces import order
 from hlosum.traces.missed import Missed, Why
 from hlosum.traces.part import Part
 from hlosum.traces.storage import SUFFIX, Entry, Reader
@@ -117,8 +118,8 @@ class Run:
         for kind in tally.non_finite:
             firsts = {file: each.first_non_finite.get(kind) for file, (each, _) in skimmed.items()}
             earliest = self._calls(lambda file: filter(None, [firsts[file]]))  # noqa: B023
-            if isinstance(part := next(earliest)[0][1], Part):
-                tally.first_non_finite[kind] = part
+            if parts := [item for _, item in next(earliest) if isinstance(item, Part)]:
+                tally.first_non_finite[kind] = order.first_non_finite(parts, kind)
         return tally, list(dict.fromkeys(t for _, tables in skimmed.values() for t in tables))
 
     def _calls(self, entries: Callable[[Reader], Iterable[Entry]]) -> Iterator[list[Entry]]:

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,7 +25,7 @@ from hlosum.errors import InputError, later_version
 from hlosum.formats import log, protos, site_codec
 from hlosum.formats.files import StrPath, atomic_write, seekable, size_of
 from hlosum.formats.sites import SiteTable
-from hlosum.traces import frames
+from hlosum.traces import frames, order
 from hlosum.traces.frames import damaged
 from hlosum.traces.function import Function
 from hlosum.traces.missed import Missed, Why
@@ -250,13 +251,24 @@ class Reader:
                 previous = item.call
         found = Tally[Entry]()
         found.add_totals(tally)
+        for kind, offset in tally.first_non_finite.items():
+            parts = self._first_call_with(kind, offset, named)
+            first = order.first_non_finite(list(parts), kind)
+            found.first_non_finite[kind] = parts[first], first
         with self._open() as file:
-            for kind, offset in tally.first_non_finite.items():
-                frame = self._frame_at(file, offset)
-                entries = self._entries(file, frame, self._parsed(frame), named)
-                having = (each for each in entries if _has(each[1], kind))
-                found.first_non_finite[kind] = next(having, entries[0])
             return found, [self._table(file, offset) for offset in named.tables]
+
+    def _first_call_with(self, kind: str, offset: int, named: _Named) -> dict[Part, Moment]:
+        """From `offset` on: the first part with a NaN or an inf, and its call's later devices."""
+        parts: dict[Part, Moment] = {}
+        entries = (x for _, x in self._scan(offset, _Named([*named.tables], [*named.functions])))
+        for moment, item in dropwhile(lambda entry: not _has(entry[1], kind), entries):
+            if not isinstance(item, Part) or item.call != next(iter(parts), item).call:
+                break
+            parts[item] = moment
+        if not parts:
+            raise damaged(self.path, "its index makes no sense")
+        return parts
 
     def _open(self) -> AbstractContextManager[BinaryIO]:
         return nullcontext(self._held) if self._held else open(self._absolute, "rb")

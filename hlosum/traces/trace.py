@@ -15,7 +15,7 @@ from hlosum import progress
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Kind, SiteTable, Skip
-from hlosum.traces import folders, rows, storage
+from hlosum.traces import folders, order, rows, storage
 from hlosum.traces.display.notebook import trace_html
 from hlosum.traces.missed import Missed
 from hlosum.traces.part import Part
@@ -87,6 +87,9 @@ class Trace:
             previous = part.call
         for missed in self.missed:
             tally.add_missed(missed)
+        for kind, first in tally.first_non_finite.items():
+            execution = [part for part in self.parts if part.call == first.call]
+            tally.first_non_finite[kind] = order.first_non_finite(execution, kind)
         return tally
 
     def each_part(self, title: str = "") -> Iterator[Part]:

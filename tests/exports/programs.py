@@ -6,7 +6,7 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import hlosum
 from hlosum.traces.trace import Trace
@@ -59,6 +59,24 @@ def sharded():
     return hlosum.trace(jax.shard_map(jnp.log, mesh=mesh, in_specs=spec, out_specs=spec))(1.7 - X)[
         1
     ]
+
+
+def spreading():
+    """A function and its argument. A NaN arises on device 2, and a sum takes it to all four."""
+
+    def own(x):
+        return jnp.sin(jax.lax.psum(jnp.log(x), "i") + x)
+
+    mesh, spec = Mesh(np.array(devices(4)), ("i",)), PartitionSpec("i")
+    inner = jax.shard_map(own, mesh=mesh, in_specs=spec, out_specs=spec)
+    x = jax.device_put(np.float32([1, 2, 3, 4, -5, 6, 7, 8]), NamedSharding(mesh, spec))
+    return lambda x: jnp.cos(inner(x * 2)), x
+
+
+@cache
+def spread(level):
+    function, x = spreading()
+    return hlosum.trace(function, level=level)(x)[1]
 
 
 def joined(*traces):

@@ -2,8 +2,10 @@ import io
 import json
 import re
 
+import jax
 import pytest
 
+import hlosum
 from hlosum.exports import terminal
 from hlosum.traces.rows import Rows
 from hlosum.traces.trace import Trace
@@ -170,3 +172,13 @@ assert run(["export", {path!r}, "-o", {path + ".html"!r}]) == 0
 assert not {{"jax", "jaxlib", "pandas"}} & set(sys.modules)
 """
     assert python("-c", code).returncode == 0
+
+
+@pytest.mark.parametrize("level", ["op", "kernel"])
+def test_the_first_nan_is_the_first_on_any_device(cli, tmp_path, level):
+    function, x = programs.spreading()
+    with hlosum.record(tmp_path / "run", level=level):
+        jax.jit(function)(x)
+    for path in (tmp_path / "run", saved(programs.spread(level), tmp_path)):
+        first = strict_json(cli("show", path, "--json").out)["non_finite"]["nan"]["first"]
+        assert (first["site"], first["device"]) == (hlosum.find_nan(path).first.site, 2)
