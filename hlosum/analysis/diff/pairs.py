@@ -101,13 +101,15 @@ class Alignment:
         )
 
     @cached_property
-    def _records_per_tag(self) -> Ints:
+    def _records_per_tag(self) -> tuple[Ints, ...]:
+        """Those that are one device's, and all."""
         follows, recorded = self.a.column("follows"), self.a.column("has_records") > 0
         own = np.where(follows == NONE, np.arange(len(follows)), follows)
-        return np.bincount(own[recorded] + 1, minlength=len(follows) + 1)
+        pieces, size = recorded & (self.a.column("per_device") > 0), len(follows) + 1
+        return tuple(np.bincount(own[each] + 1, minlength=size) for each in (pieces, recorded))
 
-    def equal_records(self, a: Part, b: Part) -> int | None:
-        """How many records two logs have, if they are plainly equal. Nothing is decoded."""
+    def equal_records(self, a: Part, b: Part, *, leading: bool) -> int | None:
+        """How many records two logs add, if they are plainly equal. Nothing is decoded."""
         if not self.same_layout or len(a.rows) != len(b.rows):
             return None
         tags = a.rows[:, log.TAG]
@@ -116,7 +118,7 @@ class Alignment:
             return None
         if len(tags) and not 0 < tags.min() <= tags.max() <= len(self.a.sites):
             return None  # decoding will report the damage
-        return int(self._records_per_tag[tags].sum())
+        return int(self._records_per_tag[leading][tags].sum())
 
 
 def _observing(table: SiteTable) -> Options:

@@ -30,6 +30,7 @@ from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import SiteTable
 from hlosum.traces.part import Part
+from hlosum.traces.tally import added_by
 from hlosum.traces.trace import Trace
 
 _ENOUGH = 0.5
@@ -73,6 +74,7 @@ class Diff:
         self._alignments: dict[tuple[SiteTable, SiteTable, bool], Alignment] = {}
         self._all_recorded = cache(results.all_recorded)
         self._tally: Counter[str] = Counter()
+        self._differing_before = 0
         self._first_bits: Cause | None = None
         self._shown: tuple[Alignment, Part, Part] | None = None
         self._latest: Pairs | None = None
@@ -157,12 +159,13 @@ class Diff:
         judge = Judge(alignment, self.tolerance, self._setups.own_kernels)
         divergence = Divergence(visit, recompiled=self._setups.recompiled(alignment))
         observed, inner, unplaced = Outcome(), Outcome(), None
+        self._differing_before = self._tally["differing"]
         if alignment.pieces and len(parts) < max(len(ours), len(theirs)):
             observed = Outcome(gaps=(Gap.DEVICES(),))
         for a, b in parts:
             self._shown = self._shown or (alignment, a, b)
             with self._visiting(a, b):
-                seen, pairs = self._device(judge, a, b)
+                seen, pairs = self._device(judge, a, b, leading=a is parts[0][0])
                 observed |= seen
                 inner |= Outcome(gaps=tuple(_inner_gaps(alignment, a, b, pairs)))
                 unplaced = unplaced or _unplaced(alignment, a, b, pairs)
@@ -192,11 +195,16 @@ class Diff:
             self._latest = Pairs(alignment, a, b, self.tolerance)
         return self._latest
 
-    def _device(self, judge: Judge, a: Part, b: Part) -> tuple[Outcome, Pairs | None]:
-        """The outcome for the observed results; and the pairs, unless the logs are equal."""
+    def _device(
+        self, judge: Judge, a: Part, b: Part, *, leading: bool
+    ) -> tuple[Outcome, Pairs | None]:
+        """The outcome for the observed results; and the pairs, unless the logs are equal.
+
+        Every device logs the whole arrays, so only the `leading` one counts those.
+        """
         alignment, lost = judge.alignment, (Gap.LOST(),) * bool(a.lost or b.lost)
         unseen = (Gap.RESULT_UNSEEN(),) * (not all(map(self._all_recorded, (a.table, b.table))))
-        if (equal := alignment.equal_records(a, b)) is not None:
+        if (equal := alignment.equal_records(a, b, leading=leading)) is not None:
             self._tally.update(dict.fromkeys(("pairs", "a", "b"), equal))
             return Outcome(gaps=lost or unseen), None
         pairs = Pairs(alignment, a, b, self.tolerance)
@@ -204,10 +212,11 @@ class Diff:
             alignment.unmatch(wrong)
             pairs = Pairs(alignment, a, b, self.tolerance)
         self._latest = pairs
+        own = (a.table.column("per_device")[pairs.a.site] > 0) | leading
         self._tally.update(
-            pairs=len(pairs), a=len(pairs.columns_a), b=len(pairs.columns_b),
-            statistics=int(np.count_nonzero(pairs.how != BITS)),
-            differing=int(np.count_nonzero(pairs.differs)),
+            a=len(added_by(a, leading=leading)), b=len(added_by(b, leading=leading)),
+            pairs=int(own.sum()), statistics=int(np.count_nonzero(pairs.how[own] != BITS)),
+            differing=int(np.count_nonzero(pairs.differs[own])),
         )  # fmt: skip
         if self.tolerance and not self._first_bits and pairs.unequal.any():
             self._first_bits = Sides(pairs).at(
@@ -245,10 +254,11 @@ class Diff:
             where = wording.moment(found.listed[0].record)
             remarks = [Remark.ROUNDING()] * (found.look_like_rounding and not self.tolerance)
             remarks += [Remark.EQUAL_RESULTS()] * (outcome == Outcome() and alignment.a.measured)
+            differing = self._tally["differing"] - self._differing_before
             return Report(
                 Asks.SAMENESS, Symptom.PARTED(beyond=beyond, where=where, when=when), None,
                 found.listed, tuple(remarks), found.alternatives, more_causes=found.more,
-                following=max(0, self._tally["differing"] - len(found.listed) - found.more),
+                following=max(0, differing - len(found.listed) - found.more),
                 jump=found.jump,
             )  # fmt: skip
         if outcome.unlike:

@@ -141,7 +141,8 @@ class _Search:
         self._explained: set[tuple[int, tuple[int, ...], str]] = set()
         self._sources: set[Node] = set()
         self.gaps: list[Note] = []
-        self.non_finite = self.followed = 0
+        self._passed: dict[int | None, NDArray[np.bool_]] = {}
+        self.non_finite = 0
         self.masking: Part | None = None
         """The first log that has a NaN or an inf."""
 
@@ -177,7 +178,8 @@ class _Search:
             if not (part.rows[:, log.NAN : log.ZERO].any() or self._known_non_finite):
                 return False
             at = np.flatnonzero(part.columns.nan_count | part.columns.inf_count)
-            self.non_finite += len(at)
+            own = self._table.column("per_device")[part.columns.site[at]] > 0
+            self.non_finite += len(at) if part is self._parts[0] else int(own.sum())
             self.masking = self.masking or (part if len(at) else None)
             return bool(len(at)) and not part.lost
 
@@ -206,9 +208,7 @@ class _Search:
             starts = dict.fromkeys(self._starts(walk.flow, what), Demand())
             starts |= self._from_other_devices(walk, what)
             made = walk.sources(starts, what)
-            counts = part.columns.nan_count if what == NAN else part.columns.inf_count
-            passed = np.isin(part.columns.site[counts > 0], list(walk.visited))
-            self.followed = max(self.followed, int(passed.sum()))
+            self._pass(part, walk, what)
             earliest: dict[tuple[int, str], Source] = {}
             self._sources |= {source.node for source in made}
             for source in sorted(made, key=lambda x: (not x.demand.some, x.record)):
@@ -216,6 +216,19 @@ class _Search:
                 self._cross(part, source)
             found += [self._cause(part, walk, source) for source in earliest.values()]
         return found
+
+    def _pass(self, part: Part, walk: Walk, what: str) -> None:
+        """Note the records on the way to a result: a device's own, and once, the whole arrays."""
+        columns = part.columns
+        passed = (columns.nan_count if what == NAN else columns.inf_count) > 0
+        passed &= np.isin(columns.site, list(walk.visited))
+        own = self._table.column("per_device")[columns.site] > 0
+        for device, some in ((part.device, passed[own]), (None, passed[~own])):
+            self._passed[device] = self._passed.get(device, False) | some
+
+    @property
+    def followed(self) -> int:
+        return sum(int(each.sum()) for each in self._passed.values())
 
     def _starts(self, flow: Flow, what: str) -> Iterator[Node]:
         """The results; or the first NaN at each site that a check tests."""
