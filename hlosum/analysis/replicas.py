@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,10 +21,12 @@ from hlosum.analysis.diff.estimate import Mask
 from hlosum.analysis.diff.pairs import Alignment, Pairs
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
+from hlosum.analysis.links import Links
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
 from hlosum.analysis.report import CAUSES, Asks, Cause, Coverage, Report
 from hlosum.formats.sites import NONE, Kind, Site, SiteTable
 from hlosum.traces.flow import Flow
+from hlosum.traces.part import Part
 from hlosum.traces.record import Record, record_at
 from hlosum.traces.trace import Trace
 
@@ -59,7 +62,9 @@ def odd_replica(trace: Trace) -> Report:
         checked = Checked.REPLICAS_AGREE(records=wording.count(check.compared, "record"))
         found = Evidence(checked, len(calls) + len(trace.missed), examined, tuple(gaps))
         report = replace(report, evidence=found).remarking([Remark.SHARDED()])
-    return replace(report, coverage=Coverage(check.compared))
+    faulty = report.causes[0].devices if report.causes else ()
+    links = partial(check.links, {part: each for each in calls for part in each}, faulty)
+    return replace(report, coverage=Coverage(check.compared), links=links)
 
 
 class _Rules:
@@ -70,6 +75,7 @@ class _Rules:
         varying = _OWN_TO_A_DEVICE | (_UNORDERED_ON_GPU if platform != "cpu" else frozenset())
         self.free: Mask = np.array([self._is_free(table, s, varying) for s in table.sites], bool)
         self.labelled = [(i, site.replicas) for i, site in enumerate(table.sites) if site.replicas]
+        self.groupings = {labels for _, labels in self.labelled}
 
     @staticmethod
     def _is_free(table: SiteTable, site: Site, varying: frozenset[str]) -> bool:
@@ -84,7 +90,7 @@ class _Rules:
     def partners(self, devices: list[int]) -> list[tuple[int, int]]:
         """Each device with the first of every group that it is in."""
         found = set()
-        for labels in {labels for _, labels in self.labelled} | {(0,) * (max(devices) + 1)}:
+        for labels in self.groupings | {(0,) * (max(devices) + 1)}:
             first: dict[int, int] = {}
             found |= {(first.setdefault(labels[device], device), device) for device in devices}
         return sorted((a, b) for a, b in found if a != b)
@@ -94,11 +100,43 @@ class _Rules:
         equal[[i for i, labels in self.labelled if labels[a] == labels[b]]] = True
         return equal
 
+    def shared(self, found: roots.Roots, onset: roots.Onset, declared: Mask) -> Mask:
+        """The sites at which two devices must agree: those that no difference by design reaches."""
+        free = self.free & ~declared
+        starts = free & (found.through | (onset.times(len(free)) != roots.NEVER))
+        by_design = found.graph.spread(np.where(starts, 0, roots.NEVER), ~declared)
+        return (by_design == roots.NEVER) & (self.alignment.a.column("per_device") > 0)
+
 
 class _Check:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._rules = trace, dict[SiteTable, _Rules]()
         self.compared, self.gaps = 0, dict[Note, None]()
+
+    def _rules_of(self, table: SiteTable) -> _Rules:
+        if table not in self._rules:
+            self._rules[table] = _Rules(table, self._trace.provenance.get("platform", ""))
+        return self._rules[table]
+
+    def links(
+        self, calls: dict[Part, Execution], faulty: tuple[int, ...], part: Part
+    ) -> Links | None:
+        """With the device that has most in common with it, and if it can, one not at fault."""
+        rules, own = self._rules_of(part.table), part.device
+
+        def merit(other: Part) -> tuple[int, bool]:
+            common = sum(labels[own] == labels[other.device] for labels in rules.groupings)
+            return common, other.device not in faulty
+
+        if not (others := [other for other in calls[part] if other is not part]):
+            return None
+        pairs = Pairs(rules.alignment, part, max(others, key=merit))
+        onset, declared = (
+            roots.onset(pairs, pairs.differs),
+            rules.declared(own, pairs.part_b.device),
+        )
+        shared = rules.shared(roots.Roots(rules.alignment, [onset]), onset, declared)
+        return Links.of(pairs).take(shared[pairs.a.site])
 
     def execution(self, execution: Execution) -> list[Cause]:
         parts, table = {part.device: part for part in execution}, execution[0].table
@@ -106,9 +144,7 @@ class _Check:
             return []
         if not results.all_recorded(table):
             self.gaps[Gap.RESULT_UNSEEN()] = None
-        if table not in self._rules:
-            self._rules[table] = _Rules(table, self._trace.provenance.get("platform", ""))
-        rules = self._rules[table]
+        rules = self._rules_of(table)
         alarms: dict[tuple[int, tuple[int, ...]], list[tuple[int, int, int, Cause]]] = {}
         for a, b in rules.partners(list(parts)):
             with executions.visiting(self._trace, parts[a], parts[b]):
@@ -127,11 +163,7 @@ class _Check:
         found, free = roots.Roots(pairs.alignment, [onset]), rules.free & ~declared
         unseen = free & found.through
         first = onset.times(len(free))
-        by_design = found.graph.spread(
-            np.where(unseen | (free & (first != roots.NEVER)), 0, roots.NEVER), ~declared
-        )
-        shared = (by_design == roots.NEVER) & (table.column("per_device") > 0)
-        self.compared += int(shared[pairs.a.site].sum())
+        self.compared += int(rules.shared(found, onset, declared)[pairs.a.site].sum())
         kinds = table.column("kind")
         pure = ~free & ((kinds == Kind.VALUE) | (kinds >= Kind.BEFORE))
         starts = [i for i in found.on(0, unseen).tolist() if pure[pairs.columns_a.site[i]]]

@@ -6,7 +6,7 @@ __lazy_modules__ = ["hlosum.traces.display.notebook"]
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -15,11 +15,13 @@ from typing import Any
 from hlosum.analysis import wording
 from hlosum.analysis.diff.pairs import Pairs
 from hlosum.analysis.evidence import Evidence
+from hlosum.analysis.links import Crossing, Links
 from hlosum.analysis.notes import Note, Remark
 from hlosum.errors import InputError
 from hlosum.formats.files import StrPath
 from hlosum.formats.sites import Origin
 from hlosum.traces.display.notebook import report_html
+from hlosum.traces.part import Part
 from hlosum.traces.record import Record
 from hlosum.traces.trace import Trace
 
@@ -118,8 +120,13 @@ class Report:
     """Whether observing changed the outputs; None if the plain program did not run."""
     a: Trace | None = None
     b: Trace | None = None
-    all_pairs: Callable[[], Iterator[Pairs]] = lambda: iter(())
-    """Goes through the matched records of every execution and device, one at a time."""
+    sides: tuple[str, str] = ("", "")
+    """What `a` and `b` are, where the reader did not choose them."""
+    links: Callable[[Part], Links | None] | None = None
+    """Compares a log of either trace with its counterpart. Without `b`, that is a replica's."""
+    crossing: Crossing | None = None
+    in_full: Callable[[Report], Report] | None = None
+    """Adds the traces that a view needs, and that the verdict did not."""
     culprit_pairs: Callable[[], Pairs | None] = lambda: None
     """The matched records of the culprit's execution and device, or else of the first."""
     write_reproducer: Callable[[Report, Path], None] | None = None

@@ -19,6 +19,8 @@ class Edges(NamedTuple):
     user: Ints
     operand: Ints
     """Positions in the columns, sorted by user."""
+    crosses: NDArray[np.bool_]
+    """For each edge, whether it passes a collective, and so starts on other devices too."""
     unseen: NDArray[np.bool_]
     """For each record, whether it depends on something that no edge leads to."""
 
@@ -26,12 +28,15 @@ class Edges(NamedTuple):
 def edges_of(columns: Columns) -> Edges:
     table, flow, unseen = columns.table, Flow(columns), np.zeros(len(columns), bool)
     user, site, frame = np.arange(len(columns)), columns.site, columns.frame
-    users, operands = [], []
+    users, operands, crossings = [], [], []
+    collective = table.column("collective") > 0
+    crosses = collective[site]
     for _ in range(_REACH + 1):
         which, site, frame = flow.back(site, frame)
-        user, found = user[which], flow.records(site, frame)
+        user, crosses, found = user[which], crosses[which], flow.records(site, frame)
         users.append(user[found != NONE])
         operands.append(found[found != NONE])
+        crossings.append(crosses[found != NONE])
         # A site that has records, but none here, is in a branch that did not run.
         on = np.flatnonzero(table.column("has_records")[site] == 0)
         unseen[user[on[np.diff(table.operands[0])[site[on]] == 0]]] = True
@@ -39,7 +44,8 @@ def edges_of(columns: Columns) -> Edges:
         on = on[np.lexsort((site[on], frame[on], user[on]))]
         on = on[np.diff([user[on], frame[on], site[on]], prepend=NONE).any(axis=0)]
         user, site, frame = user[on], site[on], frame[on]
+        crosses = crosses[on] | collective[site]
     unseen[user] = True
     user, operand = np.concatenate(users), np.concatenate(operands)
     by_user = np.argsort(user, kind="stable")
-    return Edges(user[by_user], operand[by_user], unseen)
+    return Edges(user[by_user], operand[by_user], np.concatenate(crossings)[by_user], unseen)

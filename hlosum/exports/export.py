@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-__lazy_modules__ = ["hlosum.exports"]
+__lazy_modules__ = ["hlosum.exports", "hlosum.exports.page"]
 
 import os
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from pathlib import Path
 
 from hlosum.analysis.report import Report
 from hlosum.errors import InputError
-from hlosum.exports import model_explorer, page, perfetto, spreadsheet, xla_dump
+from hlosum.exports import model_explorer, perfetto, spreadsheet, xla_dump
+from hlosum.exports.page import document
 from hlosum.exports.view import View
 from hlosum.formats.files import StrPath
 from hlosum.traces.trace import Trace
 
 # Each writer is named inside a lambda, so that only the one in use is imported.
 _WRITERS: dict[str, Callable[[], Callable[[View, StrPath], None]]] = {
-    "html": lambda: page.write,
+    "html": lambda: document.write,
     "perfetto": lambda: perfetto.write,
     "model-explorer": lambda: model_explorer.write,
     "csv": lambda: spreadsheet.write,

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hlosum.exports.view import CLOSE, DIFFERS, SAME, Piece, View
+from hlosum.analysis.links import CLOSE, DIFFERS, SAME
+from hlosum.exports.view import Piece, View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, Kind, SiteTable
 from hlosum.traces.display import words

@@ -14,7 +14,8 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import Any
 
-from hlosum.exports.view import STATUSES, View
+from hlosum.analysis.links import STATUSES
+from hlosum.exports.view import View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, SiteTable
 from hlosum.traces.display import words

@@ -18,7 +18,7 @@ from hlosum.traces.rows import Rows
 from hlosum.traces.tally import added_by
 from hlosum.traces.trace import Trace
 
-_BY_SITE: dict[str, Callable[[Site], Any]] = {
+BY_SITE: dict[str, Callable[[Site], Any]] = {
     "op": lambda site: site.origin.op,
     "name": lambda site: site.origin.name,
     "source": lambda site: (site.origin.file, site.origin.line),
@@ -33,7 +33,7 @@ _BY_RECORD: dict[str, Callable[[Columns], NDArray[Any]]] = {
     "max": lambda chosen: -chosen.max,
     "magnitude": lambda chosen: -np.maximum(-chosen.min, chosen.max),
 }
-SORTS = (*_BY_SITE, *_BY_RECORD)
+SORTS = (*BY_SITE, *_BY_RECORD)
 
 Extra = Callable[[Part, Columns], dict[str, NDArray[Any]]]
 
@@ -145,7 +145,7 @@ class Result:
     def _key(self) -> Callable[[Columns], NDArray[Any]]:
         if self._query.sort in _BY_RECORD:
             return _BY_RECORD[self._query.sort]
-        get = _BY_SITE[str(self._query.sort)]
+        get = BY_SITE[str(self._query.sort)]
         texts = {table: list(map(get, table.sites)) for table in self._trace.tables}
         rank = {text: i for i, text in enumerate(sorted(set().union(*texts.values())))}
         ranks = {table: np.array([rank[t] for t in each], int) for table, each in texts.items()}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from hlosum.exports.view import STATUSES, View
+from hlosum.analysis.links import STATUSES
+from hlosum.exports.view import View
 from hlosum.formats.files import StrPath, atomic_write
 from hlosum.formats.sites import NONE, SiteTable
 from hlosum.traces.display import words

@@ -120,6 +120,9 @@ class AgainstTorch(_Port):
         checked = Checked.RESULTS_AGREE(within=" within the tolerance" * bool(self._tolerance))
         evidence = Evidence(checked, 1, int(not outcome.gaps), outcome.gaps)
         report = Report(Asks.SAMENESS, None, evidence, remarks=(*self._notes,), a=trace, b=theirs)
+        match = cache(partial(Match, trace.parts[0], theirs.parts[0], self._tolerance))
+        report = replace(report, sides=("JAX", "PyTorch"))
+        report = report if trace.lost else review.linked(report, match)
         if not outcome.fails:
             return Runs([seen], False), report
         symptom = Symptom.RESULTS_DIFFER(when="")
@@ -132,7 +135,7 @@ class AgainstTorch(_Port):
             notes.append(Matching.RANDOM(where=random.name or wording.place(random)))
         report = replace(report, symptom=symptom).remarking(notes)
         if not trace.lost:
-            self._match = Match(trace.parts[0], theirs.parts[0], self._tolerance)
+            self._match = match()
             self._parting = review.at_results(self._match, outcome.differing)
             report = review.blamed(report, self._match, self._parting)
         return Runs([seen], True), report

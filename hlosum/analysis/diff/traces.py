@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from hlosum.analysis.diff.setups import SetUps
 from hlosum.analysis.diff.sides import Sides
 from hlosum.analysis.evidence import Evidence
 from hlosum.analysis.executions import Execution
+from hlosum.analysis.links import Links
 from hlosum.analysis.matching.review import reviewed
 from hlosum.analysis.notes import Checked, Gap, Note, Remark, Symptom
 from hlosum.analysis.report import Asks, Cause, Coverage, Report
@@ -104,7 +105,7 @@ class Diff:
         report = replace(
             report, evidence=Evidence(checked, calls, examined, tuple(gaps)), a=self.a, b=self.b,
             coverage=Coverage(*counts), first_difference=self._first_bits,
-            all_pairs=self._all_pairs, culprit_pairs=self._culprit_pairs,
+            links=self._links, culprit_pairs=self._culprit_pairs,
         )  # fmt: skip
         alike = self._shown is None or self._shown[0].same_program
         report = report.remarking(self._scope(report, compared))
@@ -137,12 +138,15 @@ class Diff:
         with executions.visiting(self.a, a), executions.visiting(self.b, b):
             yield
 
-    def _all_pairs(self) -> Iterator[Pairs]:
-        for ours, theirs in self._pairing.pairs:
-            alignment, parts = self._devices(ours, theirs)
-            for a, b in parts:
-                with self._visiting(a, b):
-                    yield Pairs(alignment, a, b, self.tolerance)
+    @cached_property
+    def _counterparts(self) -> dict[Part, tuple[Alignment, Part, Part]]:
+        devices = (self._devices(ours, theirs) for ours, theirs in self._pairing.pairs)
+        found = [(alignment, a, b) for alignment, parts in devices for a, b in parts]
+        return {each[2]: each for each in found} | {each[1]: each for each in found}
+
+    def _links(self, part: Part) -> Links | None:
+        found = self._counterparts.get(part)
+        return found and Links.of(Pairs(*found, self.tolerance))
 
     def _culprit_pairs(self) -> Pairs | None:
         return self._shown and Pairs(*self._shown, self.tolerance)

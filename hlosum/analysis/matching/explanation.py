@@ -11,6 +11,7 @@ import numpy as np
 
 from hlosum.analysis import ops, wording
 from hlosum.analysis.diff.estimate import Tolerance, length
+from hlosum.analysis.links import Crossing
 from hlosum.analysis.matching.frontier import Frontier, steadiest
 from hlosum.analysis.matching.notes import Matching, Why
 from hlosum.analysis.matching.partners import CORRELATED, partners, sketch_distance
@@ -20,10 +21,13 @@ from hlosum.analysis.report import Cause
 from hlosum.formats import reference
 from hlosum.formats.sites import ARGUMENT, Origin
 from hlosum.traces.part import Part
+from hlosum.traces.record import Record
 
 _NEXT, _SUSPECTS, _NEARBY = 16, 64, 40
 """How many of b's first values may be the counterpart; of a's, suspects; and how many values back
 a weight that was never loaded is looked for."""
+_SHOWN = 3
+"""How many values are named on each side of the frontier."""
 _CLOSE = 0.02
 """A value this near to one of b's is an attempt at it."""
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "power", "sub", "mul", "div", "pow"}
@@ -41,6 +45,8 @@ class Match:
         """The tolerance, as a relative error."""
         self.least = max(self.allowed / 100, min(4 * rounding, 1e-6), rounding / 4, 1e-15)
         """Distances below this are taken for rounding."""
+        self.threshold = max(self.allowed, self.least)
+        """Within which two values agree, where no frontier says otherwise."""
         self._noise = max(4 * rounding, min(64 * rounding, 1e-5))
 
     def only_rounds(self, wrong: Sequence[int]) -> bool:
@@ -84,6 +90,10 @@ def _is_idle(frontier: Frontier, value: int) -> bool:
     v, labels = frontier.values, frontier.partners.contents
     is_arithmetic = ops.plain(v.site_of(value).origin.op) in _ARITHMETIC
     return is_arithmetic and labels[value] in labels[v.operands[value]]
+
+
+def _starting_at(first: Record, rest: list[Record]) -> list[Record]:
+    return [first, *(x for x in rest if (x.site, x.iteration) != (first.site, first.iteration))]
 
 
 class Parting:
@@ -337,10 +347,26 @@ class Parting:
             i = operands[i][0]
         return i
 
+    @cached_property
+    def _last_shared(self) -> list[int]:
+        return sorted(set(map(self._source, self._inputs)))[-_SHOWN:]
+
+    def crossing(self, cause: Cause) -> Crossing:
+        a, b, other = self.a, self.b, self.ours.partners.other
+        ours = [a.record_of(i) for i in self.ours.candidates[:_SHOWN]]
+        theirs = [
+            *map(b.record_of, [j for j in self.theirs.candidates if j >= self.other][:_SHOWN])
+        ]
+        return Crossing(
+            [(a.record_of(i), b.record_of(other[i])) for i in self._last_shared],
+            _starting_at(cause.record, ours),
+            _starting_at(cause.other, theirs) if cause.other else theirs,
+        )
+
     def remarks(self, cause: Cause) -> Iterator[Note]:
         """The frontier on both sides."""
         found = self.ours.partners
-        for i in sorted(set(map(self._source, self._inputs)), reverse=True)[:3]:
+        for i in reversed(self._last_shared):
             yield Matching.LAST(ours=named(self.a, i), theirs=named(self.b, found.other[i]))
         if cause.kind == "argument" and cause.record.file:
             yield Matching.USED(file=cause.record.file, line=cause.record.line)

@@ -6,7 +6,7 @@ a hint: its culprit stands unless contents pair values that it could not.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +14,13 @@ import numpy as np
 from hlosum.analysis import ops, wording
 from hlosum.analysis.diff.align import alike, is_foreign
 from hlosum.analysis.diff.pairs import Pairs
+from hlosum.analysis.links import Links
 from hlosum.analysis.matching.explanation import Match, Parting
+from hlosum.analysis.matching.linking import by_value
 from hlosum.analysis.notes import Remark, Symptom
 from hlosum.analysis.report import Cause, Report
 from hlosum.formats import log
+from hlosum.traces.part import Part
 
 _OF_STRUCTURE = (Remark.UNMATCHED, Remark.BY_STATISTICS, Remark.CORNERS, Remark.ROUNDING)
 
@@ -65,8 +68,21 @@ def blamed(report: Report, match: Match, parting: Parting) -> Report:
     remarks = (*parting.remarks(cause), *match.remarks(parting.ours.threshold), *kept)
     return replace(
         report, symptom=symptom, causes=[cause], remarks=remarks, alternatives=(), more_causes=0,
-        following=0, first_difference=None, jump=None,
+        following=0, first_difference=None, jump=None, crossing=parting.crossing(cause),
+        links=linked(report, lambda: match, parting.ours.threshold).links,
     )  # fmt: skip
+
+
+def linked(report: Report, match: Callable[[], Match], threshold: float | None = None) -> Report:
+    """The report, with the records of the two matched logs linked by their contents."""
+
+    def links(part: Part) -> Links | None:
+        found = match()
+        if part in (found.a.part, found.b.part):
+            return by_value(found, found.threshold if threshold is None else threshold)
+        return report.links(part) if report.links else None
+
+    return replace(report, links=links)
 
 
 def _without_structure(report: Report) -> Report:

@@ -19,6 +19,7 @@ from hlosum.analysis.matching.explanation import Match, Parting
 from hlosum.analysis.matching.frontier import Frontier
 from hlosum.analysis.matching.notes import Matching, Reproduction, Unmatched
 from hlosum.analysis.matching.partners import sketch_distance
+from hlosum.analysis.matching.review import linked
 from hlosum.analysis.notes import Checked, Note
 from hlosum.analysis.report import Asks, Cause, Report
 from hlosum.formats.sites import Origin
@@ -36,7 +37,8 @@ def compared(
 ) -> Report:
     """`results` are the plain program's. They decide, if they are all among the saved values."""
     theirs = _as_trace(saved, {site.shape for site in trace.tables[0].sites})
-    search = _Search(Match(trace.parts[0], theirs.parts[0], tolerance), list(saved))
+    match = Match(trace.parts[0], theirs.parts[0], tolerance)
+    search = _Search(match, list(saved))
     lacking = []
     for position, result in enumerate(results):
         names = [name for name in saved if layouts.agree(result, saved[name], tolerance)]
@@ -46,6 +48,7 @@ def compared(
     checked = Checked.RESULTS_AGREE(within=" within the tolerance" * bool(tolerance))
     evidence = Evidence(checked, 1, int(bool(results)), gaps[:_LISTED])
     report = Report(Asks.SAMENESS, None, evidence, remarks=tuple(search.lists()), a=trace, b=theirs)
+    report = linked(replace(report, sides=("", "saved values")), lambda: match)
     if not (lacking and (failure := search.first_failure(lacking))):
         return report
     name, parting = failure
@@ -53,7 +56,8 @@ def compared(
     if (cause := search.cause(parting)) is None:
         return report
     symptom = Reproduction.FAILS_AT(name=name, where=wording.moment(cause.record))
-    return replace(report, symptom=symptom, causes=[cause]).remarking(parting.remarks(cause))
+    report = replace(report, symptom=symptom, causes=[cause], crossing=parting.crossing(cause))
+    return linked(report, lambda: match, parting.ours.threshold).remarking(parting.remarks(cause))
 
 
 def _as_trace(saved: Mapping[str, Array], shapes: set[tuple[int, ...]]) -> Trace:
@@ -73,7 +77,7 @@ class _Search:
 
     def __init__(self, match: Match, names: list[str]) -> None:
         self._match, self._names = match, names
-        self._threshold = max(match.allowed, match.least)
+        self._threshold = match.threshold
         self._reproduced = match.of_b.distance[: len(names)] <= self._threshold
 
     def judge(self, position: int, agreeing: list[str], fitting: list[str]) -> None:
