@@ -59,9 +59,10 @@ class Copy:
     def results(self) -> Arrays:
         return self.compiled()[0]()
 
-    def trace(self, options: Options) -> Trace:
+    def trace(self, options: Options, *more: Any) -> Trace:
         growing = Growing(Program(self._lowering, options, self._options), on_copies=True)
-        arguments = self._arguments(self._subject.module()[1])  # on the host, so none is donated
+        # On the host, so none is donated.
+        arguments = self._arguments([*self._subject.module()[1], *more])
         with self._running():
             return growing.run(lambda program: program.execute(arguments))[1]
 

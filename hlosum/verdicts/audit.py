@@ -19,7 +19,7 @@ from hlosum.rewrite.reference.roles import Role
 from hlosum.running.subjects import Call, Subject
 from hlosum.traces.trace import Trace
 from hlosum.verdicts import driver
-from hlosum.verdicts.auditing import isolation, reproducer, rounding, silent, statements
+from hlosum.verdicts.auditing import isolation, reproducer, rounding, silent, statements, tracing
 from hlosum.verdicts.auditing.observations import Finding, records_at
 from hlosum.verdicts.auditing.reference import Reference
 from hlosum.verdicts.auditing.statements import Detail, Right, Unknown, Wrong
@@ -106,7 +106,7 @@ def cleared(reference: Reference, gaps: Sequence[Note] = ()) -> Report:
     evidence = Evidence(checked, 1, 1, (*gaps, *_doubts(reference)))
     remarks, seed = tuple(_remarks(reference)), reference.subject.seed
     seeded = {} if seed is None else {"seed": str(seed)}
-    return Report(Asks.HEALTH, evidence=evidence, remarks=remarks, a=Trace([], seeded))
+    return _report(reference, evidence=evidence, remarks=remarks, a=Trace([], seeded))
 
 
 def reported(reference: Reference, findings: Sequence[Finding]) -> Report:
@@ -125,7 +125,12 @@ def reported(reference: Reference, findings: Sequence[Finding]) -> Report:
     where = wording.place(reference.listing.sites[first.point.site].origin)
     symptom = Wrong[first.kind.upper()](where=where, **facts(reference, first.result))
     remarks = tuple(_remarks(reference, errors=bool(reference.failing)))
-    return Report(Asks.HEALTH, symptom, causes=causes, remarks=remarks, a=trace)
+    return _report(reference, symptom=symptom, causes=causes, remarks=remarks, a=trace)
+
+
+def _report(reference: Reference, **fields: Any) -> Report:
+    in_full = partial(tracing.in_full, reference.subject, reference.fuel)
+    return Report(Asks.HEALTH, in_full=in_full, **fields)
 
 
 def facts(reference: Reference, result: int) -> dict[str, str]:

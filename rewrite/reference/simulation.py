@@ -31,6 +31,8 @@ from hlosum.rewrite.reference.widening import Widening, drop
 KEEPING_CASTS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """Without it, XLA may drop a cast to a narrow type and back."""
 
+LABEL = "hlosum.exact"
+
 _ONE, _GAIN, _SCALE, _FUEL, _SHARED = range(5)
 _UNKNOWN_TRIPS, _LITTLE_WORK = 1000, 5e6
 """Below so many elements, optimising takes longer than all the experiments."""
@@ -95,8 +97,17 @@ class Switches:
         return controls
 
 
-def simulated(module: ir.Module, switches: Switches, platform: str) -> ir.Module:
-    return _Simulation(Listing(module), switches, platform).apply()
+def simulated(
+    module: ir.Module, switches: Switches, platform: str, *, labelled: bool = False
+) -> ir.Module:
+    """If `labelled`, each float has a copy whose name tells a trace which site it stands for."""
+    return (_Labelled if labelled else _Simulation)(Listing(module), switches, platform).apply()
+
+
+def site_of(name: str) -> int | None:
+    """The site that a labelled value stands for."""
+    _, label, site = name.rpartition(f"{LABEL}/")
+    return int(site) if label else None
 
 
 def compiler_options(listing: Listing, platform: str) -> dict[str, Any]:
@@ -303,6 +314,18 @@ class _Simulation(Widening):
         else:
             return self.change(op.result, changed)
         return op.results[0]
+
+
+class _Labelled(_Simulation):
+    def visit(self, op: ir.Operation, site: int) -> None:
+        sites = [self.listing.site_of.get(result) for result in op.results]
+        super().visit(op, site)
+        for own, result in zip(sites, op.results, strict=True):
+            if own is not None and roles.is_float(result):
+                with ir.InsertionPoint.after(op):
+                    negated = Tensor(result).apply("negate")
+                    with ir.Location.name(f"{LABEL}/{own}"):
+                        negated.apply("negate")
 
 
 def _other(x: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Reference:
         self._within_memory(needed, held=True)
         say("running the program")
         self.real: Arrays = subject.plain() or []
-        self._fuel, self._runs = self._trips(), 0
+        self.fuel, self._runs = self._trips(), 0
         self.exact = [Exact(each) for each in self.run()]
         self.errors = self.errors_of(self.real)
         self.allowed = self._by_dtype() if rtol is None else self._by_rtol(rtol)
@@ -80,7 +80,7 @@ class Reference:
     def run(self, **controls: Any) -> Arrays:
         self._runs += 1
         self.say(f"experiment {self._runs}")
-        controls.setdefault("fuel", self._fuel)
+        controls.setdefault("fuel", self.fuel)
         return self._run(self.switches.controls(**controls))
 
     def errors_of(self, results: Arrays) -> list[Error]:
@@ -157,7 +157,7 @@ class Reference:
         """Whether a second exact run, with room for more trips, gives what the first did."""
         if not (self.has_open_loops or self.listing.with_role(Role.GIVEN)):
             return True
-        return self.excess(self.run(fuel=2 * self._fuel + 1)) <= 1 / _LEEWAY
+        return self.excess(self.run(fuel=2 * self.fuel + 1)) <= 1 / _LEEWAY
 
     @cached_property
     def _digits(self) -> list[int | None]:

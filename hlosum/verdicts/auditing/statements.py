@@ -70,6 +70,11 @@ class Detail(Statement):
         "{result} would be off by {error}."
     )
     GIVEN = "Taken as given, with no float64 form: {ops}."
+    TRACED = (
+        "Each op was traced for this export. A float differs if it has lost half its digits, by an "
+        "estimate that resolves about 1e-7. Integers and indices are the program's in both."
+    )
+    NOT_TRACED = "The ops could not be traced for this export: {reason}"
     FLOAT64 = "Its float64 ops have no wider type: they were checked only for their sensitivity."
     TRIALS = "It took {trials}, among {passes} that change the module and {options}."
     ABORTED = "XLA failed or aborted in {trials}."
