@@ -1,14 +1,13 @@
 import json
 import signal
-import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import hlosum
 from hlosum.analysis.executions import executions
 from hlosum.traces.trace import skim
+from tests.cli import ranks
 from tests.conftest import ROOT
 
 TRAIN = ROOT / "samples/train.py"
@@ -206,40 +205,14 @@ def test_a_fault_on_one_of_eight_devices(record, tmp_path):
         assert (report.first.step, report.first.site, report.first.device) == (2, site, 5)
 
 
-RANK = """
-import sys, jax, numpy as np
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
-mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
-x = np.random.default_rng(0).normal(size=(8, 16)).astype("f4")
-x = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("data")), x.__getitem__)
-w = np.ones((16, 64), "f4")
-step = jax.jit(lambda w, x: w - 0.01 * x.T @ jax.numpy.tanh(x @ w))
-for _ in range(3):
-    w = step(w, x)
-    if jax.process_index():  # which must not put the ranks out of step
-        jax.jit(abs)(-1.0)
-w.block_until_ready()
-"""
-
-
 @pytest.mark.slow
-def test_a_fault_on_one_device_of_two_processes(record, tmp_path):
-    def job(folder, *options):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        env = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-        with ThreadPoolExecutor() as pool:
-            scripts = (["-c", RANK, address, rank] for rank in range(2))
-            ranks = list(pool.map(lambda s: record(folder, *options, script=s, env=env), scripts))
-        assert [rank.returncode for rank in ranks] == [0, 0], ranks
-        return hlosum.load(tmp_path / folder)
-
-    clean = job("a")
+def test_a_fault_on_one_device_of_two_processes(tmp_path):
+    clean = ranks.recorded(tmp_path / "a")
     assert clean.complete and list(map(len, executions(clean))) == [4, 1] * 3
     assert skim(tmp_path / "a").tally.ran == clean.tally.ran
     assert [(p.device, p.process) for p in clean.parts[:4]] == [(0, 0), (1, 0), (2, 1), (3, 1)]
-    faulty = job("b", "--fault", f"site={updated_weight(clean)},step=1,device=2,bit=20")
+    fault = f"site={updated_weight(clean)},step=1,device=2,bit=20"
+    faulty = ranks.recorded(tmp_path / "b", "--fault", fault)
     for report in hlosum.diff(clean, faulty), hlosum.check_replicas(faulty):
         assert (report.first.step, report.first.device) == (1, 2)
     (tmp_path / "a/process-1.hsum").unlink()

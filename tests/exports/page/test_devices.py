@@ -1,0 +1,66 @@
+import pytest
+
+import hlosum
+from tests.exports.page.runs import FAULTY, first, training
+from tests.exports.programs import spread
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_click_across_steps_stays_on_the_device(user):
+    bad = training(bit=20, count=4)
+    user.open(bad, against=training(count=4))
+    for plot, step in (("#steps-range", 2), ("#steps-error", 7)):
+        user.click_at(plot, step)
+        record = first(bad, "dot", step=step, device=2)
+        assert "device 2" in user.selected
+        assert user.details[0]["checksum"] == f"{record.checksum:016x}"
+
+
+def test_every_view_keeps_to_the_chosen_device(user):
+    user.open(training(bit=20, count=4), against=training(count=4))
+    user.choose("#device", 1)
+    assert "device 1" in user.selected and user.details[0]["error"] == "same"
+    assert {row["device"][0] for row in user.table()} == {"1"}
+    assert "device 1" in user.text("#program-error h3")
+    own = len(user.plot("#program-error").marked("differs strip"))
+    user.click("#toolbar button", "culprit")
+    assert user.value("#device") == "2"
+    assert len(user.plot("#program-error").marked("differs strip")) > own
+
+
+@pytest.mark.parametrize("level", ["op", "kernel"])
+def test_the_dataflow_leads_through_collectives_to_the_faulty_device(user, level):
+    trace = spread(level)
+    user.open(trace)
+    origin = user.selected
+    assert "device 2" in origin and f"first {origin.split(',')[0]} at" in user.text("body")
+    user.choose("#device", 0)
+    user.click("#viewport")
+    user.press("End")
+    assert user.selected.startswith(f"#{trace.parts[0].columns.site[-1]} ")
+    for _ in range(8):
+        if user.selected != origin:
+            user.click('#graph [data-at="-1:0"]')
+    assert user.selected == origin
+    for _ in range(8):
+        if user.nodes(-1):
+            user.click('#graph [data-at="-1:0"]')
+    assert "argument" in user.selected
+    user.click("#toolbar button", "culprit")
+    assert len([node for node in user.nodes(1) if "reduce" in node or "psum" in node]) == 4
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_records_that_only_followed_are_in_the_table(user, count):
+    user.open(report := hlosum.diff(training(count=count), training(bit=20, count=count)))
+    assert f"{report.following} records of this step only followed" in user.texts(".chips li")
+    user.choose("#show", "differs")
+    user.click("#only")
+    assert [row["step"] for row in user.table()] == [[str(FAULTY)]] * (report.following + 1)
+
+
+@pytest.mark.parametrize("level", ["op", "kernel"])
+def test_the_nans_that_only_followed_are_in_the_table(user, level):
+    user.open(spread(level))
+    assert f"{user.filters['With NaN'] - 1} records only followed" in user.texts(".chips li")

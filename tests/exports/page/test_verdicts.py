@@ -1,0 +1,85 @@
+"""The views of particular verdicts."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlosum
+from tests.analysis.recordings import recording
+from tests.exports.page.runs import FAULTY, first, training
+from tests.verdicts import test_audit, test_ports
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_heat_map_has_each_measure_of_each_layer_and_step(user):
+    def halves(x):
+        with jax.named_scope("gate"):
+            return jnp.maximum(x, 0).astype(jnp.float16)
+
+    xs = [np.float32([-1, -1, -1, 10.0**step]) for step in range(6)]
+    traced = hlosum.trace(halves, include="op:convert")
+    user.open(recording(*((step, traced(x)[1]) for step, x in enumerate(xs))))
+    row = user.texts(".layers div").index("gate")
+    where = {"x": user.plot("#heat").x(3), "y": 15 * row + 7}
+    expected = {"rms": "500", "largest": "1000", "zeros": "0.75", "of_limit": "0.01527"}
+    for measure, value in expected.items():
+        user.choose("#measure", measure)
+        layer, step, text = user.tip("#heat .plot", **where).split("\n")
+        assert (layer, step, text.split(": ")[1]) == ("gate", "step 3", value)
+    greens = [user.colour(step, row)[1] for step in range(5)]
+    assert greens == sorted(set(greens)) and user.colour(5, row)[:3] == [226, 40, 60]
+    user.click("#heat .plot", **where)
+    assert user.value("#step") == "3" and user.details[0]["max"] == "1000"
+
+
+def test_the_heat_map_of_a_diff_shows_either_run(user):
+    user.open(training(), against=training(bit=30))
+    where = {
+        "x": user.plot("#heat").x(FAULTY),
+        "y": 15 * user.texts(".layers div").index("dense") + 7,
+    }
+    user.choose("#measure", "largest")
+    for side, trace in (("a", training()), ("b", training(bit=30))):
+        user.choose("#side", side)
+        product = first(trace, "dot", step=FAULTY)
+        shown = float(user.tip("#heat .plot", **where).split()[-1])
+        assert shown == pytest.approx(max(-product.min, product.max), rel=1e-3)
+
+
+@cache
+def audited():
+    return hlosum.audit(test_audit.variance, 1000 + test_audit.normal(64, 8))
+
+
+def test_an_audit_has_its_error_along_the_program(user):
+    user.open(report := audited())
+    assert "its float64 reference" in user.text("#coverage")
+    assert user.selected.startswith(f"#{report.first.site} ") and "culprit" in user.text("#details")
+    plot = user.plot("#program-error")
+    (lost,) = plot.bars("differs")
+    assert lost.at == report.first.site and lost.high == pytest.approx(
+        report.causes[0].error, rel=0.2
+    )
+    assert plot.bars("close") and all(bar.high < 1e-5 for bar in plot.bars("close"))
+
+
+@cache
+def ported():
+    port, (stacked, x) = partial(test_ports.scanned, bug="late"), (test_ports.STACKED, test_ports.X)
+    return hlosum.compare(port, stacked, x, b=(test_ports.unrolled, (list(stacked), x)), rtol=1e-4)
+
+
+def test_a_ports_frontier_has_both_sides_lines(user):
+    user.open(report := ported())
+    ours, theirs = user.texts("#frontier .mark")
+    cause = report.causes[0]
+    assert f"test_ports.py:{cause.record.line} scale = lax.rsqrt(variance" in ours
+    assert f"test_ports.py:{cause.other.line} {cause.other.text}" in theirs
+    user.click("#frontier .same")
+    assert user.details[0]["error"] == "same" or float(user.details[0]["error"]) < 1e-4
+    user.click("#frontier .mark", "scaled =")
+    assert user.details[1]["checksum"] == f"{cause.other.checksum:016x}"
