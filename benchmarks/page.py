@@ -1,0 +1,106 @@
+"""How soon a full report page opens, and answers a click: python -m benchmarks.page [RECORDS]
+
+It needs Chromium and playwright. It exits with 1 if a page takes 2 s to open, or 100 ms to answer.
+Each time is the browser's own, from the navigation or the click until the next frame is drawn, and
+is the median of five fresh loads.
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import hlosum
+from benchmarks import timing
+from tests.exports import browser
+
+OPEN_MS, CLICK_MS, LOADS = 2000, 100, 5
+X = np.linspace(0.5, 1.5, 8, dtype=np.float32)
+CLOCK = """
+const drawn = (start) => new Promise((resolve) =>
+  requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - start))));
+window.opened = new Promise((resolve) => new MutationObserver(() => resolve(drawn(0)))
+  .observe(document, { subtree: true, attributeFilter: ["data-ready"] }));
+let start;
+addEventListener("pointerup", (event) => (start = event.timeStamp), true);
+addEventListener("click", () => (window.answered = drawn(start)));
+addEventListener("change", (event) => (window.answered = drawn(event.timeStamp)));
+"""
+CLICKS: dict[str, Callable[[Any], object]] = {
+    "a row": lambda page: page.locator("#spacer .row").nth(8).click(),
+    "a node": lambda page: page.locator(".node:not([aria-current])").first.click(),
+    "a plot": lambda page: page.click("#program-range .plot"),
+    "a step": lambda page: page.is_visible("#steps-range") and page.click("#steps-range .plot"),
+    "a sort": lambda page: page.click("[data-sort=min]"),
+    "a filter": lambda page: page.select_option("#show", index=1),
+}
+
+
+def layers(x: jax.Array, count: int) -> jax.Array:
+    """Chaotic, so that no two records are alike, and every record differs between two runs."""
+    for _ in range(count):
+        x = jnp.sin(x * x + x + x)
+    return x
+
+
+def looped(x: np.ndarray, records: int) -> hlosum.Trace:
+    loop = partial(jax.lax.fori_loop, 0, records // 405, lambda _, x: layers(x, 100))
+    return hlosum.trace(lambda x: loop(x))(x)[1]
+
+
+def stepped(x: Any, records: int, folder: Path) -> Path:
+    step = jax.jit(lambda x: layers(x, 250))
+    with hlosum.record(folder, level="op"):
+        for _ in range(records // 1001):
+            x = step(x)
+    return folder
+
+
+def pages(records: int, folder: Path) -> Iterator[tuple[str, Any, Any]]:
+    loop = looped(X, records)
+    yield "one loop", loop, None
+    yield "two loops", loop, looped(X + 0.1, records)
+    yield (
+        "two recordings",
+        stepped(X, records, folder / "a"),
+        stepped(X + 0.1, records, folder / "b"),
+    )
+
+
+def timed(chromium: Any, path: Path) -> list[float]:
+    page = chromium.new_page(viewport={"width": 1400, "height": 900})
+    page.add_init_script(CLOCK)
+    page.goto(path.as_uri())
+    times = [page.evaluate("window.opened")]
+    for click in CLICKS.values():
+        times.append(np.nan if click(page) is False else page.evaluate("window.answered"))
+    page.close()
+    return times
+
+
+def main(records: int = 500_000) -> int:
+    timing.table("Page", "Export, s", "MB", "Open, ms", *(f"{name}, ms" for name in CLICKS))
+    slow = False
+    with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
+        path = Path(folder, "report.html")
+        for name, a, b in pages(records, Path(folder)):
+            export = timing.seconds(partial(hlosum.export, a, path, against=b))
+            loads = [timed(chromium, path) for _ in range(LOADS)]
+            times = [statistics.median(each) for each in zip(*loads, strict=True)]
+            cells = (f"{time:.0f}" if time == time else "" for time in times)
+            timing.row(name, export, path.stat().st_size / 1e6, *cells)
+            slow |= times[0] >= OPEN_MS or np.nanmax(times[1:]) >= CLICK_MS
+    return int(slow)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
