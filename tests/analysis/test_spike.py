@@ -10,21 +10,24 @@ import hlosum
 from hlosum.analysis.training import series
 
 
-def loss(weights, x, y, temperature=1.0):
+def loss(weights, x, y, temperature):
     h = jnp.tanh(x @ weights["in"] + weights["bias"])
     h = jnp.tanh(h @ weights["middle"] * temperature)
     return jnp.mean((h @ weights["out"] - y) ** 2)
 
 
-def run(folder, steps=160, rate=1e-2, edit=lambda count, w: w, data=lambda i, x: x, **options):
+def run(
+    folder, steps=160, rate=1e-2, edit=lambda count, w: w, data=lambda i, x: x,
+    temperature=lambda count: 1.0, start=1.0, **options,
+):  # fmt: skip
     optimiser, rng = optax.adam(rate), np.random.default_rng(0)
     shapes = {"in": (6, 16), "middle": (16, 16), "out": (16, 2)}
-    weights = {k: rng.normal(size=s).astype("f4") / s[0] ** 0.5 for k, s in shapes.items()}
+    weights = {k: rng.normal(size=s).astype("f4") * start / s[0] ** 0.5 for k, s in shapes.items()}
     weights["bias"] = np.zeros(16, "f4")
 
     @jax.jit
     def step(weights, state, count, x, y):
-        value, gradients = jax.value_and_grad(loss)(weights, x, y)
+        value, gradients = jax.value_and_grad(loss)(weights, x, y, temperature(count))
         updates, state = optimiser.update(gradients, state)
         return edit(count, optax.apply_updates(weights, updates)), state, value
 
@@ -66,6 +69,15 @@ def test_weights_that_jump_are_traced_to_the_line_that_wrote_them(tmp_path):
 
     report = run(tmp_path, edit=spoil)
     assert (report.first.step, report.first.line) == (90, spoil.__code__.co_firstlineno + 1)
+
+
+def test_an_activation_that_blows_up_behind_a_saturation(tmp_path):
+    report = run(tmp_path, 240, temperature=lambda count: 1.1 ** jnp.maximum(count - 120, 0))
+    assert abs(report.first.step - 120) <= 6 and report.first.op != "argument"
+
+
+def test_weights_that_start_tiny_are_no_alarm(tmp_path):
+    assert run(tmp_path, start=0.003).verdict == "clean"
 
 
 RESTARTS = [{"init_value": 0.02, "peak_value": 0.02, "warmup_steps": 0, "decay_steps": 60}] * 3

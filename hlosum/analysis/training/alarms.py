@@ -1,6 +1,6 @@
 """Whether a run went wrong, and by which step. docs/training.md gives the rules.
 
-Only losses, weights and batches raise an alarm. In a healthy run, what lies between them, and an
+Mostly losses, weights and batches raise an alarm. In a healthy run, what lies between them, and an
 optimiser's state, may swing by orders of magnitude.
 """
 
@@ -23,7 +23,7 @@ STEPS = LEAST + BLOCK
 
 _DEVIATIONS, _DEVIATIONS_TWICE = 8, 4.5
 """How far above the usual a jump is: in one step, or in two running."""
-_INPUT_JUMP, _GROWTH, _RISE = 3.0, 4.0, 2.0
+_INPUT_JUMP, _GROWTH, _BLOW_UP, _RISE = 3.0, 4.0, 16.0, 2.0
 _LOSS_JUMPS = (1.3, 0.2), (5.0, 0.02)
 """A factor over the usual top, with the share of its progress that the loss must give back."""
 _RISE_GIVES_BACK, _RESTART_GIVES_BACK = 0.05, 0.5
@@ -50,6 +50,7 @@ def first(steps: Ints, sums: Sums, roles: Roles, start: int = 0) -> Alarm | None
     alarms = [*_non_finite(sums, roles, start)]
     if len(steps) >= STEPS:
         alarms += [*_of_inputs(steps, sums, roles, start), *_of_losses(sums, roles, start)]
+        alarms += _of_activations(steps, sums, roles, start)
     return min(alarms, key=lambda alarm: alarm.row, default=None)
 
 
@@ -81,6 +82,7 @@ def _of_inputs(steps: Ints, sums: Sums, roles: Roles, start: int) -> Iterator[Al
         return
     # Biases and gates start near zero. Nothing that they do counts until they near the others.
     typical = median(median(logarithm(sums.rms(roles.inputs)[:WINDOW])))
+    natural = -np.log(roles.widths) / 2  # which weights reach from however small a start
     for rows, columns in recorded_together(sums, roles.inputs):
         if len(rows) < 2:
             continue
@@ -95,7 +97,7 @@ def _of_inputs(steps: Ints, sums: Sums, roles: Roles, start: int) -> Iterator[Al
                 yield Alarm(rows[i], columns[j], Kind.JUMP, rows[i] - 1, before, sizes[i, j])
         # An optimiser moves a weight by a bounded amount in a step, so healthy growth is linear.
         lasting = np.fmin(levels, np.roll(levels, 1, axis=0))
-        reach = np.fmax.accumulate(np.fmax(lasting, typical))
+        reach = np.fmax.accumulate(np.fmax(lasting, np.fmax(typical, natural[columns])))
         excess = reach - np.log(steps[rows] + LEAST)[:, None]
         excess[: LEAST * (len(rows) >= STEPS)] = np.nan
         grown = excess - np.fmin.accumulate(excess)
@@ -104,12 +106,55 @@ def _of_inputs(steps: Ints, sums: Sums, roles: Roles, start: int) -> Iterator[Al
             yield Alarm(rows[i], columns[j], Kind.GROWTH, rows[since], sizes[since, j], sizes[i, j])
 
 
+def _of_activations(steps: Ints, sums: Sums, roles: Roles, start: int) -> Iterator[Alarm]:
+    """Attention logits can blow up behind a softmax, with no weight to show it. A precision that
+    is learned grows as fast, but the loss then falls."""
+    learning = _is_learning(sums, roles)
+    for rows, columns in recorded_together(sums, roles.forward & ~roles.inputs & ~roles.losses):
+        if len(rows) < STEPS:
+            continue
+        level, ends = _by_block(rows, logarithm(sums.rms(columns, rows)))
+        reach = np.fmax.accumulate(np.fmax(level, 0))
+        excess = reach - 2 * np.log(steps[ends] + LEAST)[:, None]
+        grown = excess - np.fmin.accumulate(excess)
+        raised = (grown >= np.log(_BLOW_UP)) & (level > np.roll(reach, 2, axis=0) + 0.05)
+        for i, j in _earliest(raised & ~learning[ends, None], grown, ends, start):
+            since = int(excess[:i, j].argmin())
+            yield Alarm(
+                ends[i], columns[j], Kind.GROWTH, ends[since], *np.exp(level[[since, i], j])
+            )
+
+
+def _by_block(rows: Ints, values: Floats) -> tuple[Floats, Ints]:
+    """The median of each whole block, and its last row."""
+    whole = len(rows) // BLOCK * BLOCK
+    return median(values[:whole].reshape(-1, BLOCK, values.shape[1]), 1), rows[
+        BLOCK - 1 : whole : BLOCK
+    ]
+
+
+def _is_learning(sums: Sums, roles: Roles) -> Mask:
+    """The rows by which some loss is well below all that it was until a window before."""
+    learning, back = np.zeros(len(sums.finite), bool), WINDOW // BLOCK
+    for rows, columns in recorded_together(sums, roles.losses):
+        if len(rows) > WINDOW + BLOCK:
+            level, ends = _by_block(rows, logarithm(_positive(_signed(sums, columns, rows))))
+            best = np.fmin.accumulate(np.fmax(level, np.roll(level, 1, axis=0)))
+            for end in ends[back:][(best[back:] < best[:-back] - 0.1).any(axis=1)].tolist():
+                learning[end : end + BLOCK] = True
+    return learning
+
+
+def _signed(sums: Sums, columns: Ints, rows: Ints) -> Floats:
+    return np.where(sums.negative[rows][:, columns], -1, 1) * sums.rms(columns, rows)
+
+
 def _of_losses(sums: Sums, roles: Roles, start: int) -> Iterator[Alarm]:
     restarted = _after_restarts(sums, roles)
     for rows, columns in recorded_together(sums, roles.losses):
         if len(rows) < STEPS:
             continue
-        values = np.where(sums.negative[:, columns], -1, 1)[rows] * sums.rms(columns)[rows]
+        values = _signed(sums, columns, rows)
         sizes = _positive(values)
         levels, initial = logarithm(sizes), median(sizes[:5])
         middle, spread, top = series.usual(levels)
@@ -133,24 +178,26 @@ def _of_losses(sums: Sums, roles: Roles, start: int) -> Iterator[Alarm]:
             before = median(values[max(0, i - WINDOW) : i or WINDOW, j])
             yield Alarm(rows[i], columns[j], Kind.JUMP, rows[i] - 1, float(before), values[i, j])
         if roles.trains:  # a held-out loss rises by overfitting
-            yield from _rises(rows, columns, values, restarted[rows], start)
+            yield from _rises(rows, columns, values, restarted, start)
 
 
 def _rises(rows: Ints, columns: Ints, values: Floats, excused: Mask, start: int) -> Iterator[Alarm]:
-    """A loss that had fallen, and stays well above its best for two blocks of steps."""
-    sizes, whole = _positive(values), len(rows) // BLOCK * BLOCK
-    blocks = logarithm(sizes)[:whole].reshape(-1, BLOCK, len(columns))
-    level, ends = median(blocks, 1), rows[BLOCK - 1 : whole : BLOCK]
+    """A loss that had fallen, and stays well above its best for two blocks of steps. Where another
+    has gone on falling since, it is a mere metric, such as the largest logit."""
+    sizes = _positive(values)
+    level, ends = _by_block(rows, levels := logarithm(sizes))
     held = np.fmax(level, np.fmax(np.roll(level, 1, axis=0), np.roll(level, 2, axis=0)))
     held[:2] = np.nan
     best, lasting = np.fmin.accumulate(held), np.fmin(level, np.roll(level, 1, axis=0))
-    noise = median(series.spread(np.diff(blocks, axis=1), 1))
     progress = median(sizes[:5]) - np.exp(best)
-    share = np.where(excused[BLOCK - 1 : whole : BLOCK], _RESTART_GIVES_BACK, _RISE_GIVES_BACK)
-    rose = (lasting - best >= np.maximum(np.log(_RISE), 2.5 * noise)) & (
-        progress > 0.2 * np.exp(best)
+    share = np.where(excused[ends], _RESTART_GIVES_BACK, _RISE_GIVES_BACK)
+    rose = lasting - best >= np.maximum(np.log(_RISE), 3.5 * series.noise(levels))
+    rose &= (progress > 0.2 * np.exp(best)) & (
+        np.exp(lasting) - np.exp(best) >= share[:, None] * progress
     )
-    rose &= np.exp(lasting) - np.exp(best) >= share[:, None] * progress
+    best_at = np.maximum.accumulate((held == best) * np.arange(len(ends))[:, None])
+    for other in range(len(columns)):
+        rose &= ~(held[:, other, None] < best[best_at, other] - 0.2)
     for i, j in _earliest(rose, lasting - best, ends, start):
         since = int(np.nanargmin(held[:i, j]))
         before, after = (float(median(values[k * BLOCK :, j][:BLOCK])) for k in (since, i))

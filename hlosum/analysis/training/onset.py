@@ -129,8 +129,9 @@ class Search:
         last = max(0, alarm.row - (alarm.kind is not Kind.GROWTH))
         first = max(0, last - max(_RUN_UP, 2 * (last - alarm.since)))
         least = np.log(np.where(self._roles.inputs, *_GROWN_BEFORE[alarm.kind is Kind.GROWTH]))
+        schedules = self._roles.schedules
         gains, bends = np.zeros(len(self._history.sites)), dict[int, tuple[Ints, int]]()
-        for rows, columns in recorded_together(self._sums, self._roles.forward):
+        for rows, columns in recorded_together(self._sums, self._roles.forward | schedules):
             rows = rows[(first <= rows) & (rows <= last)]
             if len(rows) < 4:
                 continue
@@ -141,10 +142,12 @@ class Search:
             top = np.take_along_axis(np.maximum.accumulate(levels), at[None], 0)[0]
             gain = np.minimum(gain, series.median(levels[-3:]) - top)
             grown = gain >= np.maximum(least[columns], _DEVIATIONS * noise)
+            # A warm-up rises from the start, and then stops.
+            grown &= ~schedules[columns] | ((at >= LEAST) & (levels[-1] > levels[-2]))
             gains[columns[grown]] = gain[grown]
             bends |= {c: (rows, k) for c, k in zip(columns.tolist(), at.tolist(), strict=True)}
         roots = self._roots(last, gains, None)
-        roots = np.where(self._roles.inputs, gains, roots)
+        roots = np.where(self._roles.inputs | schedules, gains, roots)
         rivals = np.flatnonzero((roots > 0) & (roots >= 0.6 * roots.max(initial=0))).tolist()
         onsets = [Onset(self._refined(c, *bends[c]), c, Kind.GROWTH, last) for c in rivals]
         earliest = min((onset.row for onset in onsets), default=0)

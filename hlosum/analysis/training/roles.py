@@ -63,6 +63,7 @@ class Roles:
             inputs = arguments | self.results
         self.inputs = inputs & values.is_float & ~values.is_scalar
         """The weights and the batch."""
+        self.widths = np.array([max(site.shape, default=1) or 1 for site in values.sites])
         self.forward = (columns("forward") | inputs) & values.is_float
 
 
