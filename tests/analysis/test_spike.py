@@ -96,6 +96,28 @@ def test_one_batch_over_and_over_is_no_alarm(tmp_path):
     assert run(tmp_path, data=lambda i, x: np.full_like(x, 9)).verdict == "clean"
 
 
+def test_shuffled_labels_are_placed_at_the_loss_and_metrics_that_rise_are_no_alarm(tmp_path):
+    def objective(w, x, labels):
+        logits = x @ w
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return losses.mean(), ((logits.argmax(1) == labels).mean(), logits.max())
+
+    @jax.jit
+    def step(w, x, labels):
+        figures, gradient = jax.value_and_grad(objective, has_aux=True)(w, x, labels)
+        return w - 0.05 * gradient, figures
+
+    rng = np.random.default_rng(0)
+    centres, w = rng.normal(size=(10, 16)), rng.normal(size=(16, 10)) / 4
+    with hlosum.record(tmp_path):
+        for i in range(260):
+            labels = rng.integers(10, size=64)
+            x = centres[labels] + rng.normal(size=(64, 16))
+            w, _ = step(w, x, rng.permutation(labels) if i == 250 else labels)
+    first = hlosum.find_spike(tmp_path).first
+    assert first.step == 250 and first.line - objective.__code__.co_firstlineno in (2, 3)
+
+
 def test_too_few_steps_are_inconclusive(tmp_path):
     report = run(tmp_path, steps=10)
     assert report.verdict == "inconclusive" and "24 steps" in str(report)

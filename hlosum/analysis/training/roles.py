@@ -28,14 +28,22 @@ class Dataflow:
         self.arguments = np.array([site.origin.op == ARGUMENT for site in sites], bool)
         self.results = np.zeros(len(sites), bool)
         self.results[[i for i in table.results if i != NONE]] = True
-        backward = np.array(["transpose(" in site.origin.name for site in sites], bool)
-        self.trains = bool(backward.any())
-        of_data = reached(table, self.arguments & (table.column("size") > 1))
+        arrays = self.arguments & (table.column("size") > 1)
+        of_data = reached(table, arrays)
+        stacks = [
+            sites[s.operands[0] if s.origin.op == RESULT else i].origin.name
+            for i, s in enumerate(sites)
+        ]
+        transposed = _mask("transpose(" in name for name in stacks)
+        # XLA computes once what both passes need, such as indices, under either's name.
+        backward = transposed & floats & reached(table, arrays & floats)
+        self.trains, before_backward = bool(backward.any()), ~reached(table, backward)
+        before_backward |= _mask("jvp(" in name for name in stacks) & ~transposed
         self.schedules = scalars & ~of_data
-        self.losses = self.results & scalars & of_data & ~reached(table, backward)
+        self.losses = self.results & scalars & of_data & before_backward
         self.read = reached(table, self.losses | backward, backwards=True)
         """What a loss or a gradient is computed from, which leaves out an optimiser's state."""
-        self.forward = self.read & ~reached(table, backward)
+        self.forward = self.read & before_backward
         self.names = {
             sites[i].origin.name for i in np.flatnonzero(self.arguments & self.read).tolist()
         }
