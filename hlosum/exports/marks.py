@@ -44,6 +44,7 @@ def found_in(part: Part, marks: Iterable[Mark], *, in_b: bool) -> Iterator[tuple
             and record.site < len(part.table.sites)
             and (node := flow.at(record.site, record.iteration))
             and (index := flow.index(node)) is not None
-            and record_at(part, index).checksum == record.checksum
+            and (own := record_at(part, index)).checksum == record.checksum
+            and own.fused == record.fused
         ):
             yield mark, index

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from hlosum.analysis.diff.traces import diff
 from hlosum.analysis.executions import as_trace
 from hlosum.analysis.links import UNMATCHED
-from hlosum.analysis.nan.search import nan_origin
 from hlosum.analysis.report import Report
+from hlosum.analysis.training.watched import find_saved_nan
 from hlosum.errors import InputError
 from hlosum.exports.marks import found_in, marks_of
 from hlosum.formats.files import StrPath
@@ -54,7 +54,8 @@ class View:
         else:
             trace = as_trace(subject)
             measured = trace.parts and all(table.measured for table in trace.tables)
-            return cls(trace, None, nan_origin(trace) if measured else None)
+            given = subject if "watched" in trace.provenance else trace  # with its incidents
+            return cls(trace, None, find_saved_nan(given) if measured else None)
         return cls(report.a or Trace([], {}), report.b, report)
 
     @property

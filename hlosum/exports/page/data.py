@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hlosum.errors import LimitError
 from hlosum.exports.marks import Mark
 from hlosum.exports.page import heat, packing
 from hlosum.exports.page.keeping import Kept
@@ -28,7 +29,7 @@ class PageData:
     def __init__(self, view: View, marks: Sequence[Mark], expected: int) -> None:
         """`expected` is about how many rows there will be."""
         tables = [*view.a.tables, *(view.b.tables if view.b else ())]
-        self._view, self._marks = view, marks
+        self._marks = marks
         self._measured = all(table.measured for table in tables)
         self._sites, self._trips = Sites(tables), Trips()
         self._kept, totals = Kept(expected), Totals()
@@ -43,6 +44,11 @@ class PageData:
         self.has_steps = len(self._executions) > 1
         self.totals = totals.columns()
         self._rows = self._kept.finish()
+        self.notes: list[str] = []
+        try:
+            self._heat = list(heat.maps(view))
+        except LimitError as error:
+            self._heat, self.notes = [], [f"There is no map of layers by steps: {error}."]
         ids = self._rows[0]["id"] if self._rows else np.zeros(0)
         self.held, self.rows = len(ids), self._kept.seen
         self.row_of = {mark: int(ids.searchsorted(at)) for mark, at in self._marked.items()}
@@ -101,7 +107,7 @@ class PageData:
                 {"label": printable(each.label), "function": printable(each.function.label)}
                 for each in self._turns
             ],
-            "heat": list(heat.maps(self._view)),
+            "heat": self._heat,
             "texts": texts,
             "trips": trip_texts,
             "marks": list(labels.items()),

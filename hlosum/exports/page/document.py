@@ -27,7 +27,7 @@ _SCRIPTS = (
 def write(view: View, path: StrPath) -> None:
     report, summary = view.report, Summary(view.a)
     sides = {"Trace a": summary, "Trace b": Summary(view.b)} if view.b else {"Trace": summary}
-    marks = [*marks_of(report), *verdict.frontier_marks(report)]
+    marks = [*marks_of(report), *verdict.frontier_marks(report), *verdict.watched_marks(summary)]
     data = PageData(view, marks, max(side.records for side in sides.values()))
     names = report.sides if report else ("", "")
     page = templates(_PACKAGE).get_template("page.html").render(

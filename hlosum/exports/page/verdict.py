@@ -8,14 +8,14 @@ from typing import Any
 
 from hlosum.analysis.notes import Remark
 from hlosum.analysis.report import Report
-from hlosum.exports.marks import Mark
+from hlosum.exports.marks import Mark, marks_of
 from hlosum.exports.page.data import PageData
 from hlosum.traces.display import words
 from hlosum.traces.display.summary import Summary
 from hlosum.traces.record import Record
 from hlosum.traces.text import count
 
-_LIMITING = (Remark.LEFT_OUT, Remark.RESUMED, Remark.FILTERS)
+_LIMITING = (Remark.LEFT_OUT, Remark.RESUMED, Remark.FILTERS, Remark.WATCHED, Remark.INCIDENT)
 """Remarks that narrow what a verdict covers."""
 
 
@@ -76,6 +76,13 @@ def warnings(report: Report | None, sides: Mapping[str, Summary], data: PageData
     if report:
         found += map(str, report.evidence.gaps if report.evidence else ())
         found += [str(note) for note in report.remarks if note.kind in _LIMITING]
+    if report and report.causes and data.held and marks_of(report)[0] not in data.row_of:
+        watched = any("watched" in side.trace.provenance for side in sides.values())
+        advice = " `hlosum nan FOLDER --html OUT` shows that run." * watched
+        found.append(
+            f"The culprit was found in another run, and has no record in this page.{advice}"
+        )
+    found += data.notes
     if data.held < data.rows:
         found.append(
             f"This page has room for {data.held:,} of {data.rows:,} rows. It keeps those around "
@@ -83,6 +90,12 @@ def warnings(report: Report | None, sides: Mapping[str, Summary], data: PageData
             "rest. Its counts and its plots across steps cover all; hatching marks what it lacks."
         )
     return list(dict.fromkeys(found))
+
+
+def watched_marks(summary: Summary) -> list[Mark]:
+    """A watched run has no record of the op that made a NaN, so this is where it showed."""
+    first = "watched" in summary.trace.provenance and summary.nan.first
+    return [Mark("first NaN", first)] if first else []
 
 
 def frontier_marks(report: Report | None) -> list[Mark]:

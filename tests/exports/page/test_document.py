@@ -3,6 +3,8 @@
 import re
 
 import hlosum
+from hlosum.analysis.training import history
+from hlosum.formats import limits
 from tests.exports import programs
 
 
@@ -22,3 +24,9 @@ def test_the_page_gives_the_verdict_and_needs_no_network(tmp_path):
 def test_an_incomplete_trace_says_so(tmp_path):
     text = page_of(programs.clean(exclude="cos", capacity=5), tmp_path)
     assert '<span class="badge">inconclusive</span>' in text and "Trace is incomplete" in text
+
+
+def test_a_recording_too_long_for_a_heat_map_still_has_a_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "_CELL_BYTES", limits.MEMORY)
+    text = page_of(programs.joined(programs.clean(), programs.clean()), tmp_path)
+    assert "There is no map of layers by steps: 2 steps of" in text

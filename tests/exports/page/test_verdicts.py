@@ -9,8 +9,10 @@ import pytest
 
 import hlosum
 from tests.analysis.recordings import recording
+from tests.exports.page.agreement import agrees
 from tests.exports.page.runs import FAULTY, first, training
 from tests.verdicts import test_audit, test_ports
+from tests.watching import test_watch
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +85,37 @@ def test_a_ports_frontier_has_both_sides_lines(user):
     assert user.details[0]["error"] == "same" or float(user.details[0]["error"]) < 1e-4
     user.click("#frontier .mark", "scaled =")
     assert user.details[1]["checksum"] == f"{cause.other.checksum:016x}"
+
+
+@pytest.fixture(scope="session")
+def watched(tmp_path_factory):
+    """A run with a NaN in step 50, and one with a spike. Their state is measured every 8 steps."""
+    folders = [tmp_path_factory.mktemp("watched") / "run" for _ in range(2)]
+    for folder, scale in zip(folders, (1.0, 100.0), strict=True):
+        with hlosum.watch(folder, every=8):
+            test_watch.train(jax.jit(test_watch.update), 60, bad=50, scale=scale)
+    return folders
+
+
+@pytest.mark.cpu
+def test_a_watched_run_has_the_verdict_of_its_replay(user, cli, watched):
+    user.open(watched[0])
+    assert f"log at test_watch.py:{test_watch.LOG_LINE}, in step 50" in user.text("h2")
+    assert "has no record in this page" in user.text("#verdict")
+    assert user.value("#step") == "50" and user.details[0]["nan"] == "1"
+    assert user.plot("#program-range").marked("nan") == [1]
+    user.click_at("#program-range", 0)
+    assert "argument" in user.selected
+    agrees(user, cli, watched[0])
+    user.open(hlosum.find_nan(watched[0]))
+    assert "log" in user.selected and "culprit" in user.text("#details")
+
+
+@pytest.mark.cpu
+def test_a_spike_is_selected_in_the_heat_map(user, watched):
+    user.open(watched[1])
+    assert "spike-update-step-50" in user.text("#verdict")
+    user.open(hlosum.find_spike(watched[1]))
+    assert (user.value("#step"), user.text(".layers .selected")) == ("50", "x")
+    bars = user.plot("#steps-range").bars("own")
+    assert [bar.at for bar in bars if bar.high > 50] == [50]

@@ -1,8 +1,8 @@
 // A plot's horizontal axis, and all that the pointer and the keyboard do along it.
 //
 // An axis has: a `unit`; `count` items, of which `current` is chosen; the name of its `zoom`
-// in the state; label(item); describe(from, to) and choose(from, to) for the items of one column;
-// and move(by).
+// in the state; the number of its `first` item, and label(item);
+// describe(from, to) and choose(from, to) for the items of one column; and move(by).
 const RIGHT = 10, DRAG = 5, LEAST_ITEMS = 2;
 const spanOf = (axis) => state[axis.zoom] ?? [0, axis.count];
 
@@ -46,7 +46,8 @@ class Across {
     const { from, to } = this.bins, rough = Math.max(1, (to - from) / Math.max(2, this.width / 75));
     const unit = 10 ** Math.floor(Math.log10(rough)), made = [svg("text", { class: "band", x: this.left - 12, y }, this.axis.unit)];
     const every = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough);
-    for (let item = Math.ceil(from / every) * every; item < to; item += every) {
+    const { first } = this.axis;
+    for (let item = Math.ceil((first + from) / every) * every - first; item < to; item += every) {
       const x = this.x(item), text = this.axis.label(item);
       if (x + 3 * text.length < this.left + this.width + RIGHT) made.push(svg("text", { class: "x", x, y }, text));
     }

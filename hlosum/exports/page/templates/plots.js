@@ -70,7 +70,7 @@ class Plot {
   }
 }
 
-const barWidth = (slot, share) => clamp(slot * share, 2, 24 * share);
+const barWidth = (slot, share) => clamp(slot * (slot < 5 && share > 0.5 ? 1.05 : share), 2, 24 * share);
 
 // `own` has the selected site's bins, to draw over those of whole steps.
 function errorPlot(element, axis, bins, own) {
@@ -115,9 +115,9 @@ function rangePlot(element, axis, bins, own) {
 function plotPair(name, axis, { shown, reads, binned, pins }) {
   const kinds = [["error", errorPlot, COMPARES], ["range", rangePlot, data.measured]].filter(([, , wanted]) => wanted);
   let cursors = [];
-  view(() => [shown(), innerWidth, state.device, state[axis.zoom], ...reads()], () => {
-    // Showing one plot narrows the other, so both are shown before either is measured.
-    for (const [kind] of kinds) $(`#${name}-${kind}`).hidden = !shown();
+  // Showing one plot narrows another, so all are shown before any is measured.
+  views.unshift(() => kinds.forEach(([kind]) => ($(`#${name}-${kind}`).hidden = !shown())));
+  view(() => [shown(), innerWidth, ownSteps().length > 1, state.device, state[axis.zoom], ...reads()], () => {
     let bins;
     cursors = (shown() ? kinds : []).map(([kind, draw]) => {
       const element = $(`#${name}-${kind} .plot`);

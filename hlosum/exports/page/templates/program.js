@@ -21,6 +21,7 @@ const programAxis = {
   get current() {
     return selection() === NONE ? NONE : rows.place[state.record];
   },
+  first: 0,
   label: grouped,
   describe(from, to) {
     const i = mostTelling(from, to);

@@ -17,6 +17,7 @@ const START = {
 let state = START;
 const views = [];
 
+const ownSteps = () => seriesOf(state.execution).executions;
 const selection = () => (executionOf(state.record) === state.execution ? state.record : NONE);
 
 // `draw` runs whenever something in the list that `reads` returns has changed.

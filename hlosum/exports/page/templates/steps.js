@@ -1,5 +1,4 @@
 // The plots across steps: totals of each execution of a function, and over them the selected site.
-const ownSteps = () => seriesOf(state.execution).executions;
 
 function mostTellingStep(from, to) {
   const some = ownSteps().slice(from, to);
@@ -34,6 +33,9 @@ const stepAxis = {
   },
   get current() {
     return ownSteps().indexOf(state.execution);
+  },
+  get first() {
+    return executions.step[ownSteps()[0]];
   },
   label: (item) => grouped(executions.step[ownSteps()[item]]),
   describe: (from, to) => describeStep(mostTellingStep(from, to)),
