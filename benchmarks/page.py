@@ -21,6 +21,7 @@ import numpy as np
 
 import hlosum
 from benchmarks import timing
+from tests.analysis.recordings import recording
 from tests.exports import browser
 
 OPEN_MS, CLICK_MS, LOADS = 2000, 100, 5
@@ -65,6 +66,13 @@ def stepped(x: Any, records: int, folder: Path) -> Path:
     return folder
 
 
+def many_steps(records: int) -> hlosum.Trace:
+    """As `watch` leaves them."""
+    traced = hlosum.trace(lambda x: jnp.cos(layers(x, 2)))
+    some = [traced(X + n / 100)[1] for n in range(97)]
+    return recording(*((step, some[step % 97]) for step in range(records // 10)))
+
+
 def pages(records: int, folder: Path) -> Iterator[tuple[str, Any, Any]]:
     loop = looped(X, records)
     yield "one loop", loop, None
@@ -74,6 +82,7 @@ def pages(records: int, folder: Path) -> Iterator[tuple[str, Any, Any]]:
         stepped(X, records, folder / "a"),
         stepped(X + 0.1, records, folder / "b"),
     )
+    yield "10 records a step", many_steps(records), None
 
 
 def timed(chromium: Any, path: Path) -> list[float]:

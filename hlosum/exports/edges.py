@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlosum.formats.sites import NONE
+from hlosum.formats.sites import NONE, Kind, SiteTable
+from hlosum.traces import order
 from hlosum.traces.columns import Columns, Ints
 from hlosum.traces.flow import Flow
 
@@ -23,6 +24,23 @@ class Edges(NamedTuple):
     """For each edge, whether it passes a collective, and so starts on other devices too."""
     unseen: NDArray[np.bool_]
     """For each record, whether it depends on something that no edge leads to."""
+
+
+class EdgeCache:
+    """Most logs of a program take the path of the one before, and so have its edges."""
+
+    def __init__(self) -> None:
+        self._latest: dict[SiteTable, tuple[Columns, Edges]] = {}
+
+    def of(self, columns: Columns) -> Edges:
+        latest = self._latest.get(table := columns.table)
+        if latest and order.same_path(latest[0], columns):
+            return latest[1]
+        edges = edges_of(columns)
+        # Arms that only pass on different operands leave the same records.
+        if not (table.level == "op" and (table.column("kind") == Kind.MERGE).any()):
+            self._latest[table] = columns, edges
+        return edges
 
 
 def edges_of(columns: Columns) -> Edges:
@@ -45,6 +63,8 @@ def edges_of(columns: Columns) -> Edges:
         on = on[np.diff([user[on], frame[on], site[on]], prepend=NONE).any(axis=0)]
         user, site, frame = user[on], site[on], frame[on]
         crosses = crosses[on] | collective[site]
+        if not len(on):
+            break
     unseen[user] = True
     user, operand = np.concatenate(users), np.concatenate(operands)
     by_user = np.argsort(user, kind="stable")

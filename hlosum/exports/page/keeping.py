@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlosum.analysis.diff.estimate import Floats
+from hlosum.exports.edges import EdgeCache
 from hlosum.exports.page.rows import Rows, bit
 from hlosum.exports.view import Arrays
 from hlosum.traces.columns import Ints
@@ -21,13 +22,15 @@ _ALARMS = {"nan": 2.0, "differs": 1.0, "non-finite": 0.25}
 _AROUND_MARKS, _NEXT_STEPS = 8.0, 0.5
 _HOPS = 4
 """How far from a mark its dataflow stays whole."""
+_CHUNKS = 4096
+"""Executions whose rows are held apart. A small array is mostly overhead."""
 _BLOCKS = 128
 """A page's worth of an execution that is too long to keep whole is this many blocks."""
 
 
 class Kept:
     def __init__(self, expected: int) -> None:
-        self._expected = expected
+        self._expected, self._cache = expected, EdgeCache()
         self.seen = 0
         """How many rows were offered. A row's `id` is its position among those."""
         self._chunks: list[Arrays] = []
@@ -37,7 +40,7 @@ class Kept:
     def add(self, rows: Rows, execution: int, turn: int, steps_away: float) -> None:
         """`turn` counts the function's executions, and is 0 for its last too. `steps_away` is
         from the culprit's."""
-        size, edges = len(rows), rows.edges() if rows.marks else None
+        size, edges = len(rows), rows.edges(self._cache) if rows.marks else None
         inside = _inside(size)
         cost = min(self._expected * _spread(turn), 2 * steps_away * size / _NEXT_STEPS) + inside
         for flag, weight in _ALARMS.items():
@@ -52,11 +55,11 @@ class Kept:
         if len(at := np.flatnonzero(cost < self._limit)):
             own = {"cost": cost[at], "id": self.seen + at, "execution": np.full(len(at), execution)}
             self._chunks.append({name: x[at] for name, x in rows.columns.items()} | own)
-            edges = rows.edges() if edges is None else edges
+            edges = rows.edges(self._cache) if edges is None else edges
             self._edges.append(edges + np.array([[self.seen], [self.seen], [0]]))
             self._held += len(at)
         self.seen += size
-        if self._held > 2 * ROWS:
+        if self._held > 2 * ROWS or len(self._chunks) > _CHUNKS:
             self._prune()
 
     def finish(self) -> tuple[Arrays, Ints] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlosum.analysis.links import CLOSE, DIFFERS, SAME, UNMATCHED, Links
+from hlosum.exports.edges import EdgeCache
 from hlosum.exports.marks import Mark, found_in
 from hlosum.exports.page.run import Run
 from hlosum.exports.view import Arrays
@@ -114,12 +115,12 @@ class Rows:
     def having(self, flag: str) -> np.ndarray:
         return self.columns["flags"] & bit(flag) > 0
 
-    def edges(self) -> Ints:
+    def edges(self, cache: EdgeCache) -> Ints:
         """Users, their operands, and whether a collective lies between. Run b adds the edges of
         the rows that it alone has."""
         found, alone = [np.zeros((3, 0), np.int64)], self._records["a"] == NONE
         for side, run in self._runs.items():
-            for edges in run.edges() if run and (side == "a" or alone.any()) else ():
+            for edges in run.edges(cache) if run and (side == "a" or alone.any()) else ():
                 edges[:2] = self._rows[side][edges[:2]]
                 found.append(edges if side == "a" else edges[:, alone[edges[:2]].any(axis=0)])
         user, operand, crosses = np.concatenate(found, axis=1)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hlosum.analysis.executions import Execution
-from hlosum.exports.edges import edges_of
+from hlosum.exports.edges import EdgeCache
 from hlosum.exports.page.sites import Sites
 from hlosum.exports.view import Arrays
 from hlosum.formats import dtypes, log
@@ -63,13 +63,10 @@ class Run:
     def __len__(self) -> int:
         return len(self.columns["place"])
 
-    def edges(self) -> Iterator[Ints]:
+    def edges(self, cache: EdgeCache) -> Iterator[Ints]:
         """For each part: users, their operands, and whether a collective lies between."""
-        found, walked = None, None
         for part in self.parts:
-            if not (found and walked and order.same_path(walked, part.columns)):
-                found, walked = edges_of(part.columns), part.columns
-            ids = self.ids[part]
+            found, ids = cache.of(part.columns), self.ids[part]
             yield np.stack([ids[found.user], ids[found.operand], found.crosses])
 
 

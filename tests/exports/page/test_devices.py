@@ -1,6 +1,11 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import hlosum
+from tests.conftest import devices
 from tests.exports.page.runs import FAULTY, first, training
 from tests.exports.programs import spread
 
@@ -64,3 +69,17 @@ def test_the_records_that_only_followed_are_in_the_table(user, count):
 def test_the_nans_that_only_followed_are_in_the_table(user, level):
     user.open(spread(level))
     assert f"{user.filters['With NaN'] - 1} records only followed" in user.texts(".chips li")
+
+
+def test_each_device_has_the_operand_that_its_branch_chose(user):
+    def own(x):
+        return jnp.exp(jax.lax.cond(x[0] > 0, lambda a, _: a, lambda _, b: b, jnp.sin(x), x * x))
+
+    mesh = Mesh(np.array(devices(2)), ("i",))
+    mapped = jax.shard_map(own, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    user.open(hlosum.trace(mapped)(np.float32([1, -1]))[1])
+    for device, chosen, other in ((0, "sine", "multiply"), (1, "multiply", "sine")):
+        user.search(f"exponential device {device}")
+        user.click("#spacer .row")
+        behind = " ".join(user.nodes(-1) + user.nodes(-2))
+        assert chosen in behind and other not in behind
