@@ -17,7 +17,7 @@ from hlosum.traces.text import count
 
 _PACKAGE = "hlosum.exports.page"
 _SCRIPTS = (
-    *("dom", "data", "words", "search", "filters", "order", "state", "address"),
+    *("dom", "data", "edges", "words", "search", "filters", "order", "state", "address"),
     *("scales", "bins", "axis", "plots", "program", "steps", "heat"),
     *("flow", "details", "table", "toolbar", "main"),
 )

@@ -11,6 +11,10 @@ class Spans {
   }
 }
 
+// For each entry of `totals`, the flags that any of its rows has.
+const anyFlags = new Int32Array(totals.rows.length);
+for (const [name, flag] of Object.entries(FLAG)) totals[name].forEach((count, t) => count && (anyFlags[t] |= flag));
+
 class Bins {
   // Items `from` up to `to` share at most `most` columns.
   constructor([from, to], most) {
@@ -39,8 +43,9 @@ class Bins {
   }
 
   addTotals(bin, t) {
-    for (const name of data.flags) if (totals[name][t]) this.flags[bin] |= FLAG[name];
+    this.flags[bin] |= anyFlags[t];
     (totals.differs[t] ? this.differs : this.close).add(bin, totals.median[t], totals.largest[t]);
-    for (const side of SIDES) this[side].add(bin, totals[`${side}.min`][t], totals[`${side}.max`][t]);
+    this.a.add(bin, totals["a.min"][t], totals["a.max"][t]);
+    this.b.add(bin, totals["b.min"][t], totals["b.max"][t]);
   }
 }

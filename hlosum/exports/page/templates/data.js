@@ -1,4 +1,4 @@
-// The columns that data.py wrote, and the dataflow between rows.
+// The columns that data.py wrote, and ways to find a row in them.
 const data = JSON.parse($("#data").textContent);
 const ARRAYS = {
   u1: Uint8Array, i1: Int8Array, u2: Uint16Array, i2: Int16Array,
@@ -83,30 +83,4 @@ function rowAt(e, place) {
 function replicasOf(i) {
   const e = executionOf(i), first = rowAt(e, rows.place[i]);
   return Array.from({ length: rowAt(e, rows.place[i] + 1) - first }, (_, n) => first + n);
-}
-
-const firstEdge = new Uint32Array(HELD + 1);
-for (let i = 0; i < HELD; i++) firstEdge[i + 1] = firstEdge[i] + rows.operands[i];
-
-// A collective reads its operand on every device.
-function operandsOf(i) {
-  const found = [];
-  for (let edge = firstEdge[i]; edge < firstEdge[i + 1]; edge++) {
-    found.push(...(edges.crosses[edge] ? replicasOf(i - edges.back[edge]) : [i - edges.back[edge]]));
-  }
-  return [...new Set(found)];
-}
-
-function usersOf(some) {
-  if (!some.length) return [];
-  const [begin, end] = rowsOf(executionOf(some[0])), wanted = new Uint8Array(HELD), found = [];
-  const OWN = 2, { back, crosses } = edges;
-  for (const i of some.flatMap(replicasOf)) wanted[i] = 1;
-  for (const i of some) wanted[i] = OWN;
-  for (let i = begin; i < end; i++) {
-    for (let edge = firstEdge[i]; edge < firstEdge[i + 1]; edge++) {
-      if (wanted[i - back[edge]] + crosses[edge] >= OWN && found.at(-1) !== i) found.push(i);
-    }
-  }
-  return found;
 }

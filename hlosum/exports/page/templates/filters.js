@@ -18,12 +18,12 @@ const FILTERS = new Map([
 // Those of `order` that pass, in that order.
 function passing(order, { show, search, device, execution, only }) {
   const [begin, end] = only ? rowsOf(execution) : [0, HELD], flag = FLAG[show] ?? 0, { flags } = rows;
-  let kept = new Uint32Array(end - begin), count = 0;
-  for (let n = 0; n < HELD; n++) {
-    const i = order[n];
-    if (i >= begin && i < end && (flags[i] & flag) === flag && isOn(i, device)) kept[count++] = i;
-  }
-  kept = kept.subarray(0, count);
-  for (const test of searchTests(search)) kept = kept.filter((i) => test(i));
-  return kept;
+  const tests = searchTests(search);
+  if (!only && !flag && device === NONE && !tests.length) return order;
+  const passes = new Uint8Array(HELD), kept = new Uint32Array(end - begin);
+  for (let i = begin; i < end; i++) passes[i] = (flags[i] & flag) === flag && isOn(i, device) ? 1 : 0;
+  for (const test of tests) for (let i = begin; i < end; i++) if (passes[i] && !test(i)) passes[i] = 0;
+  let count = 0;
+  for (let n = 0; n < HELD; n++) if (passes[order[n]]) kept[count++] = order[n];
+  return kept.subarray(0, count);
 }

@@ -6,17 +6,22 @@ let opened = new Map(); // how many rows each layer lists, by its distance from 
 // What is wrong comes first, and then what is on the selection's device.
 function flowLayers(depth) {
   const seen = new Set([state.record]), device = rows.device[state.record];
-  const urgency = (i) => 4 * marks.has(i) + 2 * isAlarming(i) + isOn(i, device);
+  const urgency = (i) => 4 * has(i, "marked") + 2 * isAlarming(i) + isOn(i, device);
   const layers = [{ at: 0, listed: [state.record], more: 0 }];
   const next = (at, found) => {
-    const all = [...new Set(found)].filter((i) => !seen.has(i));
-    const listed = all.sort((x, y) => urgency(y) - urgency(x)).slice(0, opened.get(at) ?? NODE.listed);
+    const ranked = Array.from({ length: 8 }, () => []), taken = new Uint8Array(HELD);
+    for (const i of seen) taken[i] = 1;
+    for (const i of found) {
+      if (!taken[i]) ranked[7 - urgency(i)].push(i);
+      taken[i] = 1;
+    }
+    const all = [].concat(...ranked), listed = all.slice(0, opened.get(at) ?? NODE.listed);
     for (const i of listed) seen.add(i);
     return { at, listed, more: all.length - listed.length };
   };
   for (let at = 1; at <= depth; at++) {
     layers.unshift(next(-at, layers[0].listed.flatMap(operandsOf)));
-    layers.push(next(at, usersOf(layers.at(-1).listed)));
+    layers.push(next(at, layers.at(-1).listed.flatMap(usersOf)));
   }
   return layers;
 }

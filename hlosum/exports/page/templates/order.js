@@ -1,14 +1,11 @@
 // Sorting as `hlosum show --sort` does: the most extreme number first, and unknown ones last.
 // Of two runs, the more extreme counts.
-function extreme(name, sign, ofSite = false) {
+function extreme(name, sign) {
   return (keys) => {
-    keys.fill(NaN);
-    for (const side of RUNS) {
-      const { site } = run[side], column = ofSite ? sites[name] : run[side][name];
-      for (let i = 0; i < HELD; i++) {
-        const key = site[i] ? sign * column[ofSite ? site[i] : i] : NaN;
-        if (key < keys[i] || (keys[i] !== keys[i] && key === key)) keys[i] = key;
-      }
+    const a = run.a[name], b = run[RUNS.at(-1)][name];
+    for (let i = 0; i < keys.length; i++) {
+      const x = sign * a[i], y = sign * b[i];
+      keys[i] = y < x || x !== x ? y : x;
     }
   };
 }
@@ -16,7 +13,7 @@ function extreme(name, sign, ofSite = false) {
 const each = (key) => (keys) => {
   for (let i = 0; i < HELD; i++) keys[i] = key(i);
 };
-const bySite = (name) => each((i) => sites[name][run.a.site[i] || run.b.site[i]]);
+const bySite = (name, sign = 1) => each((i) => sign * sites[name][run.a.site[i] || run.b.site[i]]);
 
 // Each fills in keys, of which the least goes first.
 const SORTS = new Map(Object.entries({
@@ -32,7 +29,7 @@ const SORTS = new Map(Object.entries({
   max: { fill: extreme("max", -1), descends: true },
   nan: { fill: extreme("nan", -1), descends: true },
   inf: { fill: extreme("inf", -1), descends: true },
-  size: { fill: extreme("size", -1, true), descends: true },
+  size: { fill: bySite("size", -1), descends: true },
   ...(COMPARES && {
     error: { fill: each((i) => (rows.flags[i] & FLAG.differs ? -(rows.error[i] || Number.MIN_VALUE) : -rows.error[i])), descends: true },
   }),
@@ -41,40 +38,50 @@ const SORTS = new Map(Object.entries({
 const PROGRAM_ORDER = new Uint32Array(HELD);
 for (let i = 0; i < HELD; i++) PROGRAM_ORDER[i] = i;
 
-// Gives the keys bits that sort as unsigned integers do.
-function sortable(keys, sign) {
-  const words = new Int32Array(keys.buffer);
-  for (let i = 0; i < HELD; i++) {
-    const key = keys[i] * sign + 0;
-    keys[i] = Math.abs(key);
-    if (key !== key) [words[2 * i], words[2 * i + 1]] = [0, -1];
-    else if (key >= 0) words[2 * i + 1] |= 1 << 31;
-    else {
-      words[2 * i] = -words[2 * i];
-      words[2 * i + 1] = (~words[2 * i + 1] + (words[2 * i] === 0)) & ~(1 << 31);
-    }
+// Each key's `n`th word of `size`, with bits that sort as an unsigned integer's do.
+function sortable(keys, bits, size, n, sign) {
+  const word = new Int32Array(keys.length), top = n === size - 1 ? 1 << 31 : 0, flip = sign < 0 ? -1 : 0;
+  for (let i = 0; i < word.length; i++) {
+    const key = keys[i], own = bits[size * i + n];
+    word[i] = key !== key ? -1 : (key > 0 ? own ^ top : key < 0 ? ~own : top) ^ flip;
   }
-  return new Uint16Array(keys.buffer);
+  return word;
 }
 
-// One stable pass of a radix sort. False if it would move nothing.
-function byDigit(digits, position, from, to) {
-  const starts = new Uint32Array(0x10001);
-  for (let i = 0; i < HELD; i++) starts[digits[4 * i + position] + 1]++;
-  if (starts[digits[position] + 1] === HELD) return false;
-  for (let digit = 0; digit < 0xffff; digit++) starts[digit + 1] += starts[digit];
-  for (let n = 0; n < HELD; n++) to[starts[digits[4 * from[n] + position]]++] = from[n];
+// A stable radix sort by the low half of `word`, and then by the high half.
+function byWord(order, word) {
+  const low = new Uint32Array(0x10001), high = new Uint32Array(0x10001), count = order.length;
+  for (let i = 0; i < count; i++) {
+    low[(word[i] & 0xffff) + 1]++;
+    high[(word[i] >>> 16) + 1]++;
+  }
+  for (let digit = 0; digit < 0xffff; digit++) {
+    low[digit + 1] += low[digit];
+    high[digit + 1] += high[digit];
+  }
+  const halfway = new Uint32Array(count), digits = new Uint16Array(count), sorted = new Uint32Array(count);
+  for (let n = 0; n < count; n++) {
+    const i = order[n], at = low[word[i] & 0xffff]++;
+    halfway[at] = i;
+    digits[at] = word[i] >>> 16;
+  }
+  for (let n = 0; n < count; n++) sorted[high[digits[n]]++] = halfway[n];
+  return sorted;
+}
+
+function equal(x, y) {
+  for (let i = 0; i < x.length; i++) if (x[i] < y[i] || x[i] > y[i]) return false;
   return true;
 }
 
+// Most keys are exact as a float32, which takes half the time.
 function ordered(sort, reverse) {
   if (!sort) return PROGRAM_ORDER;
   const keys = new Float64Array(HELD);
   SORTS.get(sort).fill(keys);
-  const digits = sortable(keys, reverse ? -1 : 1);
-  let order = PROGRAM_ORDER.slice(), spare = new Uint32Array(HELD);
-  for (let position = 0; position < 4; position++) {
-    if (byDigit(digits, position, order, spare)) [order, spare] = [spare, order];
-  }
+  const narrow = new Float32Array(keys), size = equal(keys, narrow) ? 1 : 2;
+  const bits = new Int32Array((size === 1 ? narrow : keys).buffer);
+  let order = PROGRAM_ORDER;
+  for (let n = 0; n < size; n++) order = byWord(order, sortable(keys, bits, size, n, reverse ? -1 : 1));
   return order;
 }

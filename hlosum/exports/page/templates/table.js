@@ -85,14 +85,15 @@ view(() => [state.sort, state.reverse], () => {
 
 // A new sort is read from its top. Otherwise the table goes to the selected row.
 let lastSort;
-const listing = () => [state.sort, state.reverse, state.show, state.search, state.device, state.only && state.execution];
+const filtering = () => [state.show, state.search, state.device, state.only && state.execution];
+const listing = () => [state.sort, state.reverse, ...filtering()];
 view(listing, () => {
   shown = passing(order, state);
   $("#spacer").style.height = `${(shown.length + 1) * ROW}px`;
   viewport.ariaRowCount = shown.length + 1;
   viewport.scrollTop = 0;
-  drawCounts();
 });
+view(filtering, drawCounts);
 view(() => [...listing(), state.record, state.execution], () => {
   const sort = JSON.stringify([state.sort, state.reverse]), sorted = lastSort && sort !== lastSort && state.sort;
   lastSort = sort;

@@ -1,6 +1,6 @@
 // How the views spell numbers and rows.
 const SIDE_NAMES = data.mode === "replicas" ? { a: "own", b: "replica" } : { a: "a", b: "b" };
-const grouped = (count) => count.toLocaleString("en");
+const grouped = (count) => String(count).replace(/\B(?=(\d{3})+$)/g, ",");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const joined = (parts, between = " · ") => parts.filter(Boolean).join(between);
 
