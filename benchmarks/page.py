@@ -2,15 +2,15 @@
 
 It needs Chromium and playwright. It exits with 1 if a page takes 2 s to open, or 100 ms to answer.
 Each time is the browser's own, from the navigation or the click until the next frame is drawn, and
-is the median of five fresh loads.
+is the median of five fresh loads. In brackets is the processor time of the page's own thread, which
+depends less on what else the machine is doing.
 """
 
 from __future__ import annotations
 
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,13 +36,13 @@ addEventListener("pointerup", (event) => (start = event.timeStamp), true);
 addEventListener("click", () => (window.answered = drawn(start)));
 addEventListener("change", (event) => (window.answered = drawn(event.timeStamp)));
 """
-CLICKS: dict[str, Callable[[Any], object]] = {
-    "a row": lambda page: page.locator("#spacer .row").nth(8).click(),
-    "a node": lambda page: page.locator(".node:not([aria-current])").first.click(),
-    "a plot": lambda page: page.click("#program-range .plot"),
-    "a step": lambda page: page.is_visible("#steps-range") and page.click("#steps-range .plot"),
-    "a sort": lambda page: page.click("[data-sort=min]"),
-    "a filter": lambda page: page.select_option("#show", index=1),
+CLICKS = {
+    "a row": "#spacer .row >> nth=8",
+    "a node": ".node:not([aria-current]) >> nth=0",
+    "a plot": "#program-range .plot",
+    "a step": "#steps-range .plot",
+    "a sort": "[data-sort=min]",
+    "a filter": "#show",
 }
 
 
@@ -85,13 +85,33 @@ def pages(records: int, folder: Path) -> Iterator[tuple[str, Any, Any]]:
     yield "10 records a step", many_steps(records), None
 
 
-def timed(chromium: Any, path: Path) -> list[float]:
+def timed(chromium: Any, path: Path) -> list[tuple[float, float]]:
+    """For the load and for each click: the time that passed, and that of the page's thread."""
     page = chromium.new_page(viewport={"width": 1400, "height": 900})
     page.add_init_script(CLOCK)
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def busy() -> float:
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return next(1000 * each["value"] for each in metrics if each["name"] == "TaskDuration")
+
+    def click(selector: str) -> tuple[float, float]:
+        if not page.is_visible(selector):
+            return np.nan, np.nan
+        page.focus("#show")
+        page.hover(selector)
+        page.wait_for_timeout(200)
+        before = busy()
+        if selector == "#show":
+            page.keyboard.press("ArrowDown")
+        else:
+            page.mouse.down()
+            page.mouse.up()
+        return page.evaluate("window.answered"), busy() - before
+
     page.goto(path.as_uri())
-    times = [page.evaluate("window.opened")]
-    for click in CLICKS.values():
-        times.append(np.nan if click(page) is False else page.evaluate("window.answered"))
+    times = [(page.evaluate("window.opened"), busy()), *map(click, CLICKS.values())]
     page.close()
     return times
 
@@ -103,11 +123,10 @@ def main(records: int = 500_000) -> int:
         path = Path(folder, "report.html")
         for name, a, b in pages(records, Path(folder)):
             export = timing.seconds(partial(hlosum.export, a, path, against=b))
-            loads = [timed(chromium, path) for _ in range(LOADS)]
-            times = [statistics.median(each) for each in zip(*loads, strict=True)]
-            cells = (f"{time:.0f}" if time == time else "" for time in times)
+            times = np.median([timed(chromium, path) for _ in range(LOADS)], axis=0)
+            cells = (f"{wall:.0f} ({own:.0f})" if wall > 0 else "" for wall, own in times)
             timing.row(name, export, path.stat().st_size / 1e6, *cells)
-            slow |= times[0] >= OPEN_MS or np.nanmax(times[1:]) >= CLICK_MS
+            slow |= times[0, 0] >= OPEN_MS or np.nanmax(times[1:, 0]) >= CLICK_MS
     return int(slow)
 
 
