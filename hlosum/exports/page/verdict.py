@@ -23,8 +23,7 @@ def headline(report: Report | None, summary: Summary) -> str:
     if report is None:
         return "; ".join(map(str, summary.functions)) or "No records"
     text, file = report.summary, report.first and report.first.file
-    text = text.replace(file, os.path.basename(file)) if file else text
-    return text[:1].upper() + text[1:]
+    return text.replace(file, os.path.basename(file)) if file else text
 
 
 def culprit(report: Report | None, data: PageData) -> dict[str, Any] | None:
