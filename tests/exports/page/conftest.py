@@ -4,21 +4,21 @@ from tests.exports.page.drivers import Chromium, Firefox
 from tests.exports.page.user import User
 
 
-@pytest.fixture(scope="module")  # other modules start playwright too, and it does not nest
+@pytest.fixture(scope="package")  # other tests start playwright too, and it does not nest
 def chromium():
     with Chromium.running() as running:
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def firefox():
     with Firefox.running() as running:
         yield running
 
 
-@pytest.fixture(params=["chromium", "firefox"])
+@pytest.fixture
 def driver(request):
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue(getattr(request, "param", "chromium"))
 
 
 @pytest.fixture

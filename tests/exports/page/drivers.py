@@ -15,7 +15,7 @@ import pytest
 from tests.exports import browser
 
 WIDTH, HEIGHT = 1400, 900
-only_in_chromium = pytest.mark.parametrize("driver", ["chromium"], indirect=True)
+in_firefox_too = pytest.mark.parametrize("driver", ["chromium", "firefox"], indirect=True)
 _PREFERENCES = """
 user_pref("marionette.port", 0);
 user_pref("network.dns.disabled", true);

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import hlosum
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, training
 
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_the_keyboard_reaches_the_plots_the_dataflow_and_the_headings(user):
     user.open(training(), against=training(bit=20))
     culprit = user.selected
@@ -38,6 +40,7 @@ def test_the_keyboard_reaches_the_plots_the_dataflow_and_the_headings(user):
     assert user.details[0]["checksum"] == user.table(2)[1]["checksum"][0]
 
 
+@in_firefox_too
 def test_a_drag_zooms_the_steps_of_every_plot(user):
     user.open(training(), against=training(bit=20))
     user.drag("#steps-range", 2, 4)
@@ -55,6 +58,7 @@ def test_and_3_more_opens(user):
     assert len(user.nodes(-1)) == 7 and user.texts(".more") == []
 
 
+@in_firefox_too
 def test_integers_keep_every_digit(user):
     values = np.int32([-(2**31) + 1, 123456789]), np.uint64([2**53 + 1, 2**64 - 1])
     values += (np.int64([-(2**63) + 1, 2**62 + 3]),)

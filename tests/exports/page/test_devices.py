@@ -6,12 +6,14 @@ from jax.sharding import Mesh
 
 import hlosum
 from tests.conftest import devices
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, first, training
 from tests.exports.programs import spread
 
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_a_click_across_steps_stays_on_the_device(user):
     bad = training(bit=20, count=4)
     user.open(bad, against=training(count=4))

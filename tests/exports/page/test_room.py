@@ -7,11 +7,13 @@ import pytest
 
 import hlosum
 from hlosum.exports.page import keeping
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, STEPS, training
 
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_a_long_loop_keeps_its_nans_and_marks_its_gaps(user, monkeypatch):
     def countdown(x):
         return jax.lax.scan(lambda c, _: (c - 1, jnp.sqrt(c)), x, length=1000)[1].sum()

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import hlosum
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, STEPS, first, training
 
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_a_diff_shows_both_runs(user):
     report = hlosum.diff(good := training(), bad := training(bit=30))
     user.open(report)
@@ -61,6 +63,7 @@ def test_errors_are_drawn_at_their_labels(user, bit):
     assert (bar.at, bar.high) == (FAULTY, pytest.approx(max(errors.values()), rel=0.05))
 
 
+@in_firefox_too
 def test_nans_and_infs_have_a_line_of_their_own(user):
     bad = training(bit=30)
     user.open(training(), against=bad)
@@ -91,6 +94,7 @@ def test_steps_that_one_run_lacks_are_not_called_same(user, longer):
     assert user.plot("#program-error").marked("same strip") == []
 
 
+@in_firefox_too
 def test_a_site_is_followed_through_a_function_that_was_compiled_again(user):
     bad = training(bit=20, short=2)
     assert len(bad.tables) == 3

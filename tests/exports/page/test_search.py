@@ -2,11 +2,13 @@ import pytest
 
 import hlosum
 from tests.exports import programs
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import STEPS, training
 
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_search_finds_what_the_page_prints(user):
     user.open(report := hlosum.diff(good := training(), training(bit=20)))
     culprit = report.first

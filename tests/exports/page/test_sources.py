@@ -8,7 +8,7 @@ import hlosum
 from tests.cli.ranks import recorded
 from tests.exports import programs
 from tests.exports.page.agreement import agrees
-from tests.exports.page.drivers import only_in_chromium
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, training
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,6 @@ TESTS = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", ["run.hsum", "model/model.hsum", "model/recording"])
-@only_in_chromium
 def test_version_1_is_whole(user, cli, name):
     user.open(path := TESTS / "version1" / name)
     agrees(user, cli, path)
@@ -40,11 +39,15 @@ def of_two_processes(tmp_path_factory):
 
 
 @pytest.mark.cpu
+@in_firefox_too
 def test_two_processes(user, cli, of_two_processes):
     a, b = of_two_processes
     user.open(a, against=b)
     assert "device 2" in user.selected and user.value("#step") == "1"
+    assert len(user.texts("#details th button")) == 4
     agrees(user, cli, a, b)
+    user.choose("#function", 1)
+    assert "abs" in user.text("#program-range h3")
 
 
 @pytest.mark.gpu
@@ -54,5 +57,5 @@ def test_cuda(user, cli, tmp_path, count):
     a, b = (programs.saved(run, tmp_path, f"{n}.hsum") for n, run in enumerate(runs))
     user.open(a, against=b)
     assert "cpu" not in user.text("header") and user.value("#step") == str(FAULTY)
-    assert "culprit" in user.text("#details") and user.nodes(-1) and user.nodes(1)
+    assert "culprit" in user.text("#details") and len(user.nodes(-1)) == 2
     agrees(user, cli, a, b)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.exports import programs
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, training
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,7 @@ def seen(user):
     return [user.selected, user.details, user.table(10), plots, *map(user.value, controls)]
 
 
+@in_firefox_too
 def test_a_reload_a_link_and_back_restore_everything(user):
     user.open(training(count=4), against=training(bit=20, count=4))
     history = [seen(user)]
@@ -88,6 +90,7 @@ def test_an_address_that_makes_no_sense_gives_the_start(user, address):
     assert seen(user) == start
 
 
+@in_firefox_too
 def test_names_and_addresses_stay_text(user):
     a, b = (programs.renamed(trace) for trace in (programs.clean(), programs.faulty()))
     user.open(programs.joined(a, a), against=programs.joined(a, b))

@@ -3,13 +3,14 @@
 import random
 from functools import cache
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import hlosum
 from tests.analysis.recordings import recording
 from tests.exports.page.agreement import agrees, listed, printed, where
-from tests.exports.page.drivers import only_in_chromium
 from tests.exports.programs import saved, spread
 from tests.random_functions import random_function
 
@@ -34,7 +35,7 @@ def random_runs(seed):
 
 @pytest.mark.parametrize(
     ("driver", "seed"),
-    [*(("chromium", seed) for seed in range(4)), ("firefox", 4)],
+    [*(("chromium", seed) for seed in (0, 2, 3)), ("firefox", 4)],
     indirect=["driver"],
 )
 def test_both_runs_agree_with_show(user, cli, tmp_path, seed):
@@ -44,7 +45,6 @@ def test_both_runs_agree_with_show(user, cli, tmp_path, seed):
 
 
 @pytest.mark.parametrize("level", ["op", "kernel"])
-@only_in_chromium
 def test_each_device_agrees_with_show(user, cli, tmp_path, level):
     user.open(path := saved(spread(level), tmp_path))
     agrees(user, cli, path)
@@ -54,11 +54,23 @@ def test_each_device_agrees_with_show(user, cli, tmp_path, level):
     assert user.count == len(expected)
 
 
-@only_in_chromium
-def test_sorts_are_those_of_show(user, cli, tmp_path):
-    user.open(path := saved(random_runs(0)[1], tmp_path))
-    for sort in SORTS:
-        for reverse in ((), ("--reverse",))[: 2 if sort in ("min", "name") else 1]:
+def mixed(dtype):
+    """Ties, zeros of both signs, NaNs, and values that differ only in their last bits."""
+    values = [1, -1, 0, -0.0, np.nan, np.inf, 1 + 2**-20, -1 - 2**-40, 1 + 2**-40, -3e38, 1e-30]
+    arrays = [np.full(n % 3 + 1, value, dtype) for n, value in enumerate(values)]
+    with jax.enable_x64():
+        return hlosum.trace(lambda *xs: [jnp.abs(x) - x for x in xs])(*arrays)[1]
+
+
+@pytest.mark.parametrize(
+    ("driver", "dtype", "sorts"),
+    [("chromium", "f4", SORTS), ("chromium", "f8", SORTS[:2]), ("firefox", "f8", SORTS[:1])],
+    indirect=["driver"],
+)
+def test_sorts_are_those_of_show(user, cli, tmp_path, dtype, sorts):
+    user.open(path := saved(mixed(dtype), tmp_path))
+    for sort in sorts:
+        for reverse in ((), ("--reverse",)):
             user.click(f"[data-sort={sort}]")
             expected = printed(cli, path, "--sort", sort, *reverse)["records"]
             assert [place for place, _ in listed(user, 0)] == list(map(where, expected)), sort

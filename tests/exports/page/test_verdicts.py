@@ -10,6 +10,7 @@ import pytest
 import hlosum
 from tests.analysis.recordings import recording
 from tests.exports.page.agreement import agrees
+from tests.exports.page.drivers import in_firefox_too
 from tests.exports.page.runs import FAULTY, first, training
 from tests.verdicts import test_audit, test_ports
 from tests.watching import test_watch
@@ -17,6 +18,7 @@ from tests.watching import test_watch
 pytestmark = pytest.mark.slow
 
 
+@in_firefox_too
 def test_the_heat_map_has_each_measure_of_each_layer_and_step(user):
     def halves(x):
         with jax.named_scope("gate"):
@@ -75,6 +77,7 @@ def ported():
     return hlosum.compare(port, stacked, x, b=(test_ports.unrolled, (list(stacked), x)), rtol=1e-4)
 
 
+@in_firefox_too
 def test_a_ports_frontier_has_both_sides_lines(user):
     user.open(report := ported())
     ours, theirs = user.texts("#frontier .mark")
