@@ -1,14 +1,10 @@
-"""What a verdict costs: python -m benchmarks.verdicts
+"""`nan` against `diff` on the trace of a long loop, each in a fresh process.
 
-A live verdict with nothing to find is timed against one traced run, compiles included. Then `nan`
-is timed against `diff` on the trace of a long loop, each in a fresh process.
+python -m benchmarks.verdicts
 """
 
 import tempfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +12,6 @@ import numpy as np
 
 import hlosum
 from benchmarks import diffing, timing
-from samples import mlp, rnn, transformer
-
-
-def cold(action: Callable[[], Any]) -> float:
-    jax.clear_caches()
-    return timing.seconds(action)
-
-
-def live() -> None:
-    timing.table(
-        "Over a traced run, for each side",
-        "find_nan",
-        "compare",
-        "compare with eager",
-        "check_determinism",
-    )
-    for sample in (mlp, rnn, transformer):
-        function, args = sample.build("small")
-
-        def traced(function: Any = function, args: Any = args) -> None:
-            len(hlosum.trace(function)(*args)[1].records)
-
-        traced()  # generates the kernels, once in a process
-        one = min(cold(traced), cold(traced))
-        verdicts = [
-            (partial(hlosum.find_nan, function, *args), 1),
-            (partial(hlosum.compare, function, *args, b="jit"), 2),
-            (partial(hlosum.compare, function, *args, rtol=1e-3), 2),
-            (partial(hlosum.check_determinism, function, *args), 1),
-        ]
-        timing.row(sample.__name__, *(cold(ask) / one / sides for ask, sides in verdicts))
 
 
 def drain(x: jax.Array) -> jax.Array:
@@ -70,5 +35,4 @@ def long_loops() -> None:
 
 
 if __name__ == "__main__":
-    live()
     long_loops()

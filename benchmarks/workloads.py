@@ -34,7 +34,7 @@ def language_model(size: Size) -> Program:
     return partial(gpt2.forward, config), (gpt2.init(config), tokens)
 
 
-def experts(size: Size, dtype: DTypeLike = jnp.float32) -> Program:
+def experts(size: Size, dtype: DTypeLike = jnp.float32, layers: int = 2) -> Program:
     """A training step of a mixture of gated experts. Nothing in hlosum is tuned on it."""
     tokens, width, count = (16, 32, 2) if size == "small" else (512, 256, 4)
 
@@ -53,7 +53,9 @@ def experts(size: Size, dtype: DTypeLike = jnp.float32) -> Program:
     arrays = Arrays(dtype)
     shapes = {"router": (width, count), "down": (count, 2 * width, width)}
     shapes |= dict.fromkeys(("gate", "up"), (count, width, 2 * width))
-    params = [{name: arrays.weight(*shape) for name, shape in shapes.items()} for _ in range(2)]
+    params = [
+        {name: arrays.weight(*shape) for name, shape in shapes.items()} for _ in range(layers)
+    ]
     return step, (params, arrays.normal(tokens, width), arrays.integers(tokens, below=width))
 
 

@@ -43,10 +43,13 @@ class Search:
         sudden = self._jump_behind(alarm.row, alarm.column)
         if self._is_from_outside(sudden):
             return sudden
-        sudden = self._weights_before(sudden) or sudden
+        if sudden.row == alarm.row and not self._roles.inputs[alarm.column]:
+            sudden = self._weights_before(sudden) or sudden
         stands = sudden.row < alarm.row or self._roles.inputs[alarm.column]
         stands &= alarm.kind is Kind.JUMP
-        growth = None if stands else self._growth_behind(alarm)
+        growth = self._growth_behind(alarm)
+        if stands and growth and not self._roles.schedules[growth.column]:
+            growth = None
         return self._schedule_before(sudden._replace(clearest=alarm.row)) or growth or sudden
 
     def _table(self, row: int) -> tuple[SiteTable, Ints]:
