@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hlosum.exports.page.rows import FLAGS, Rows
@@ -10,11 +12,9 @@ from hlosum.formats.sites import NONE
 from hlosum.traces.columns import Ints
 
 _BITS = np.arange(len(FLAGS))
-_RANGES: dict[str, np.ufunc] = {
-    "a.min": np.fmin,
-    "b.min": np.fmin,
-    "a.max": np.fmax,
-    "b.max": np.fmax,
+_RANGES: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("a.min", "b.min"), np.fmin.reduce),
+    **dict.fromkeys(("a.max", "b.max"), np.fmax.reduce),
 }
 _NAMES = ("execution", "device", "rows", *FLAGS, *_RANGES, "median", "largest")
 
@@ -41,8 +41,9 @@ class Totals:
     def _add(self, execution: int, device: int, rows: Arrays, floats: np.ndarray, at: Ints) -> None:
         flags, times = np.unique(rows["flags"][at], return_counts=True)
         entry = [execution, device, len(at), *(times @ (flags[:, None] >> _BITS & 1)).tolist()]
+        ranged: Ints = at[floats[at]]
         for name, extreme in _RANGES.items():
-            entry.append(extreme.reduce(rows[name][at[floats[at]]], initial=np.nan))
+            entry.append(extreme(rows[name][ranged], initial=np.nan))
         errors = np.sort(rows["error"][at])
         errors = errors[(errors > 0) & (errors < np.inf)]
         entry += [errors[len(errors) // 2], errors[-1]] if len(errors) else [np.nan, np.nan]
