@@ -52,6 +52,7 @@ class Checked(Statement):
     RERUNS_AGREE = "in each of {reruns}, {checked}"
     REPLICAS_AGREE = "{records} must match a replica's, and do"
     FINITE = "every result is finite"
+    MEASURED_FINITE = "every result that was measured is finite"
     IN_RANGE = "the losses, the weights and the batches keep to their usual ranges in {calls}"
 
 
@@ -98,6 +99,7 @@ class Gap(Statement):
     NO_RERUNS = "No two runs had the same inputs: check the live function, or repeat a step."
     NOT_REPEATED = "No run had the inputs of {calls} again: check the live function."
     NO_REPLICAS = "The trace has no value that several devices must share: diff it with a rerun."
+    UNMEASURED = "A watched run lacks the state in some steps: watch with --every 1, or record."
     FEW_STEPS = "No function has floats on record in {steps} steps, which show what is usual."
 
 

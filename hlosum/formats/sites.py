@@ -21,6 +21,9 @@ ARGUMENT = "argument"
 RESULT = "result"
 """The op of a site that `watch` adds for a result, named after the argument that it becomes."""
 
+WATCHED = "watched:"
+"""How the fingerprint of a table of `watch` starts."""
+
 
 class Skip(StrEnum):
     """Why a site has no records. Tables store the name."""
@@ -199,6 +202,11 @@ class SiteTable:
     def measured(self) -> bool:
         """False for another tool's records, which have a checksum and nothing else."""
         return self.algorithm == self.rows.algorithm
+
+    @property
+    def watched(self) -> bool:
+        """Whether a step may lack the records of some results, though they were computed."""
+        return self.fingerprint.startswith(WATCHED)
 
     @cached_property
     def rows(self) -> log.RowFormat:

@@ -249,7 +249,6 @@ class Spool:
             facts = {**facts, "selection": to.selection.to_json()}
             self._file = folders.new_file(to.folder, jax.process_index(), worker=self._worker)
             if to.watched:
-                facts["watched"] = "yes"
                 os.fchmod(self._file.fileno(), 0o600)
             self._writer = storage.Writer(self._file, facts, to.run, worker=self._worker)
         return self._writer

@@ -15,7 +15,17 @@ from hlosum.dialects.mlir import module as mlir
 from hlosum.errors import InputError
 from hlosum.formats import dtypes
 from hlosum.formats.options import Options
-from hlosum.formats.sites import ARGUMENT, NONE, RESULT, Kind, Origin, Site, SiteTable, Skip
+from hlosum.formats.sites import (
+    ARGUMENT,
+    NONE,
+    RESULT,
+    WATCHED,
+    Kind,
+    Origin,
+    Site,
+    SiteTable,
+    Skip,
+)
 from hlosum.frontends import names
 from hlosum.recording import job_settings
 from hlosum.recording.interception import Found
@@ -139,7 +149,7 @@ class Watched:
         ]
         return SiteTable(
             self.function.name, "op", tuple(sites), tuple(results), len(self.numbers), exact=True,
-            fingerprint=self._fingerprint, options=_OPTIONS.to_json(),
+            fingerprint=WATCHED + self._fingerprint, options=_OPTIONS.to_json(),
         )  # fmt: skip
 
     @cached_property

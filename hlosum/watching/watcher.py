@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import jax
@@ -76,10 +76,17 @@ class Watcher(recorder.Recorder):
         return _Call(self, found)
 
     def stop(self, failure: BaseException | None = None) -> str:
-        if rounds := self.rounds:
-            self.guarded(rounds.finish, failure is None)
-        self.rounds = None
-        return super().stop(failure)
+        try:
+            if rounds := self.rounds:
+                self.guarded(rounds.finish, failure is None)
+        except BaseException as error:  # a second Ctrl-C, in a replay
+            with suppress(type(error)):
+                self.spool.break_off(error)
+            raise
+        finally:
+            self.rounds = None
+            why = super().stop(failure)
+        return why
 
     def after_fork(self) -> None:
         """A child cannot use its parent's arrays."""

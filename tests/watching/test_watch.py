@@ -123,6 +123,21 @@ def test_values_that_are_measured_many_steps_at_once_keep_their_own_records(run,
     assert trace.complete
 
 
+def test_two_watched_runs_are_the_same_only_if_all_their_results_are_on_record(tmp_path):
+    step = jax.jit(update)
+    for name, every, scale in ("a", 1, 1.5), ("b", 1, 1.5), ("c", 7, 1.5), ("d", 1, 1.25):
+        with hlosum.watch(tmp_path / name, every=every):
+            train(step, 20, bad=9, scale=scale)
+    reports = [hlosum.diff(tmp_path / a, tmp_path / b) for a, b in ("ab", "ac", "cc", "ad")]
+    assert [each.verdict for each in reports] == ["same", *["inconclusive"] * 2, "different"]
+    for level in ("op", "kernel"):
+        with hlosum.record(tmp_path / level, level=level):
+            train(step, 20, bad=9, scale=1.5)
+        assert hlosum.diff(tmp_path / "a", tmp_path / level).verdict != "different"
+        assert hlosum.diff(tmp_path / level, tmp_path / "d").verdict != "same"
+    assert (reports[-1].first.name, reports[-1].first.step) == ("x", 9)
+
+
 def test_a_nan_in_the_state_between_two_measurements_gets_its_own_step(run):
     step = jax.jit(lambda w, x: (w + jnp.sqrt(x[0, 0]), x.sum()), donate_argnums=0)
     with hlosum.watch(run, every=20):

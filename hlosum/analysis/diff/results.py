@@ -62,6 +62,11 @@ def all_recorded(table: SiteTable) -> bool:
     return True
 
 
+def lacks_some(part: Part) -> bool:
+    """Whether `watch` left some of a step's results unmeasured."""
+    return part.table.watched and not np.isin(arrays_of(part.table), part.columns.site).all()
+
+
 def observed(part: Part) -> Results:
     flow = Flow(part.columns)
     nodes = (flow.recorded((i, 0)) for i in arrays_of(part.table))

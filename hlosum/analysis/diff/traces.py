@@ -172,7 +172,8 @@ class Diff:
                 seen, pairs = self._device(judge, a, b, leading=a is parts[0][0])
                 observed |= seen
                 inner |= Outcome(gaps=tuple(_inner_gaps(alignment, a, b, pairs)))
-                unplaced = unplaced or _unplaced(alignment, a, b, pairs)
+                if not (a.table.watched or b.table.watched):
+                    unplaced = unplaced or _unplaced(alignment, a, b, pairs)
                 if pairs is not None and pairs.unequal.any():
                     divergence.add(pairs)
         real = self._real or self._plain(judge, ours[0], theirs[0])
@@ -208,6 +209,7 @@ class Diff:
         """
         alignment, lost = judge.alignment, (Gap.LOST(),) * bool(a.lost or b.lost)
         unseen = (Gap.RESULT_UNSEEN(),) * (not all(map(self._all_recorded, (a.table, b.table))))
+        unseen += (Gap.UNMEASURED(),) * any(map(results.lacks_some, (a, b)))
         if (equal := alignment.equal_records(a, b, leading=leading)) is not None:
             self._tally.update(dict.fromkeys(("pairs", "a", "b"), equal))
             return Outcome(gaps=lost or unseen), None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from hlosum.analysis import determinism, replicas
 from hlosum.analysis.executions import as_trace
 from hlosum.analysis.nan.search import nan_origin
-from hlosum.analysis.notes import Remark
+from hlosum.analysis.notes import Checked, Remark
 from hlosum.analysis.report import Report
 from hlosum.analysis.training import incidents
 from hlosum.analysis.training.incidents import Trouble
@@ -67,10 +68,20 @@ def _verdict(
     if chosen:
         report = reports[chosen][1]
     else:
-        trace = as_trace(given)
-        report = of_trace(trace).remarking([Remark.WATCHED()] * ("watched" in trace.provenance))
+        report = of_trace(trace := as_trace(given))
+        report = (
+            _of_a_watched_run(report) if any(table.watched for table in trace.tables) else report
+        )
     others = [folder for folder, _ in found if folder != chosen]
     return report.remarking(Remark.INCIDENT(path=folder) for folder in others)
+
+
+def _of_a_watched_run(report: Report) -> Report:
+    if report.evidence and report.evidence.checked.kind is Checked.FINITE:
+        report = replace(
+            report, evidence=report.evidence._replace(checked=Checked.MEASURED_FINITE())
+        )
+    return report.remarking([Remark.WATCHED()])
 
 
 def _most_telling(reports: dict[Path, tuple[incidents.Incident, Report]]) -> Path | None:
