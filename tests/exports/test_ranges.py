@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import hlosum
+from hlosum.analysis.training.ranges import layer_of
+from hlosum.formats.sites import Kind, Origin, Site
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +46,15 @@ def test_the_terminal_has_a_strip_for_each_layer(run, cli):
 def test_a_bad_choice_is_named(run, cli, option, message):
     ran = cli("ranges", run, option, "nothing")
     assert ran.status == 2 and message in ran.err
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("jit(step)/jvp(Net)/while/body/Dense_0/dot_general", "Net/Dense_0"),
+        ("jit(step)/(transpose(jvp(Net))/Dense_0/reduce_sum:jvp()/add)", "Net/Dense_0, backward"),
+        ("jit(step)/jit(relu)/max", "model.py:7"),
+    ],
+)
+def test_a_layer_is_a_module_or_else_a_line(name, layer):
+    assert layer_of(Site(Kind.VALUE, Origin("fusion", name, "src/model.py", 7))) == layer

@@ -97,7 +97,9 @@ def _of_inputs(steps: Ints, sums: Sums, roles: Roles, start: int) -> Iterator[Al
                 yield Alarm(rows[i], columns[j], Kind.JUMP, rows[i] - 1, before, sizes[i, j])
         # An optimiser moves a weight by a bounded amount in a step, so healthy growth is linear.
         lasting = np.fmin(levels, np.roll(levels, 1, axis=0))
-        reach = np.fmax.accumulate(np.fmax(lasting, np.fmax(typical, natural[columns])))
+        floor: Floats = np.fmax(typical, natural[columns])
+        floored: Floats = np.fmax(lasting, floor)
+        reach = np.fmax.accumulate(floored)
         excess = reach - np.log(steps[rows] + LEAST)[:, None]
         excess[: LEAST * (len(rows) >= STEPS)] = np.nan
         grown = excess - np.fmin.accumulate(excess)

@@ -56,7 +56,7 @@ def layer_of(site: Site) -> str:
     op, name, file, line, _ = site.origin
     if op in (ARGUMENT, RESULT):
         return RESULT * name.startswith("[") + _PARAMETER.sub("", name) or f"{op} {site.result}"
-    stack = name.partition(";")[0]
+    stack = re.split("[;:]", name)[0].replace("/(", "/")  # XLA joins those of ops that it merges
     scopes = _TRANSFORM.sub("", stack).split("/")[:-1]
     modules = "/".join(s for s in scopes if s and not _CONTROL_FLOW.fullmatch(s))
     place = modules or (f"{os.path.basename(file)}:{line}" if file else "no line")
