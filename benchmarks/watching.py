@@ -56,9 +56,14 @@ class Job:
 
 
 def _jobs(only: str) -> Any:
-    for title, (step, (state, *batch)) in workloads.chosen(only):
+    for title, (function, (*state, x, y)) in workloads.chosen(only):
+
+        def step(state: Any, x: Any, y: Any, function: Any = function) -> Any:
+            *state, loss = function(*state, x, y)
+            return state, loss
+
         if title.startswith(workloads.TRAINING):
-            yield title, partial(Job, step, state, tuple(map(np.asarray, batch)))
+            yield title, partial(Job, step, state, (np.asarray(x), np.asarray(y)))
     for title, size in {
         "adam, 2 layers": (2,),
         "adam, 8 layers": (8,),
