@@ -41,6 +41,8 @@ def note(target: str, figure: float) -> None:
 
 
 def report() -> None:
+    if not _measured:
+        return
     timing.table("Measure", "Target", "Measured", "Met")
     for key, (title, limit, is_floor) in TARGETS.items():
         if not (figures := _measured[key]):
