@@ -28,7 +28,7 @@ def xla_has(dtype):
         return False
 
 
-def measuredof(arrays, way):
+def rows_of(arrays, way):
     kinds = [
         f"tensor<{''.join(f'{n}x' for n in x.shape)}{dtypes.of(x.dtype).mlir}>" for x in arrays
     ]
@@ -49,7 +49,7 @@ def test_every_dtype(dtype, way):
         pytest.skip("this XLA cannot hold it")
     arrays = [values.any_bits(dtype, (13, 21)), values.moderate(dtype, (13, 21))]
     arrays[1][::3, ::2] = 0 * arrays[1][::3, ::2] if dtype.mantissa != 0 else 1  # of either sign
-    for i, row in enumerate(measuredof(arrays, way)):
+    for i, row in enumerate(rows_of(arrays, way)):
         values.assert_same_row(row, reference.measure(arrays[i]), sketch=i == 1)
 
 
@@ -76,7 +76,7 @@ def test_every_size(way):
     shapes = [(), (0,), (3, 0, 2), (1,), (15,), (16,), (17,), (2**15 + 1,), (700, 1001)]
     arrays = [values.moderate(F32, shape) for shape in shapes]
     arrays[-1][699, 3:5] = np.nan, -np.inf  # in one tile of many
-    for row, array in zip(measuredof(arrays, way), arrays, strict=True):
+    for row, array in zip(rows_of(arrays, way), arrays, strict=True):
         values.assert_same_row(row, reference.measure(array), sketch=True)
 
 
