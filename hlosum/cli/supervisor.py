@@ -38,6 +38,7 @@ def fork(failure: int) -> None:
             sys.stderr = os.fdopen(os.dup(2), "w", 1, errors="backslashreplace")
             os.dup2(native.fileno(), 2)
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # typer would exit with 1 instead
+            sys.unraisablehook = _unless_stopping
             atexit.register(orderly.write_byte, 1)
             # If the parent is killed, the pipe closes, and SIGIO ends this process too.
             os.close(held)
@@ -82,6 +83,12 @@ def _unwind(number: int, _: object) -> None:
     if not _stopping:
         _stopping.append(number)
         sys.exit(128 + number)
+
+
+def _unless_stopping(unraisable: sys.UnraisableHookArgs) -> None:
+    """Python drops an exit that is raised in the collector's callback. The parent then kills."""
+    if not _stopping:
+        sys.__unraisablehook__(unraisable)
 
 
 def _crash(cause: signal.Signals, said: str) -> str:
