@@ -54,7 +54,7 @@ class View:
         else:
             trace = as_trace(subject)
             measured = trace.parts and all(table.measured for table in trace.tables)
-            given = subject if "watched" in trace.provenance else trace  # with its incidents
+            given = subject if trace.watched else trace  # with its incidents
             return cls(trace, None, find_saved_nan(given) if measured else None)
         return cls(report.a or Trace([], {}), report.b, report)
 

@@ -69,6 +69,11 @@ class Trace:
         return sum(part.lost for part in self.each_part())
 
     @property
+    def watched(self) -> bool:
+        """Whether `watch` wrote it."""
+        return any(table.watched for table in self.tables)
+
+    @property
     def complete(self) -> bool:
         """False when records were lost, or calls were missed."""
         return self.finished and not self.missed and not self.lost

@@ -151,6 +151,8 @@ class Search:
             bends |= {c: (rows, k) for c, k in zip(columns.tolist(), at.tolist(), strict=True)}
         roots = self._roots(last, gains, None)
         roots = np.where(self._roles.inputs | schedules, gains, roots)
+        # Weights grow as they learn, so an earlier start proves nothing among those.
+        roots[self._roles.inputs & (roots < roots[self._roles.inputs].max(initial=0))] = 0
         rivals = np.flatnonzero((roots > 0) & (roots >= 0.6 * roots.max(initial=0))).tolist()
         onsets = [Onset(self._refined(c, *bends[c]), c, Kind.GROWTH, last) for c in rivals]
         earliest = min((onset.row for onset in onsets), default=0)

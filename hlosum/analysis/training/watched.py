@@ -69,9 +69,7 @@ def _verdict(
         report = reports[chosen][1]
     else:
         report = of_trace(trace := as_trace(given))
-        report = (
-            _of_a_watched_run(report) if any(table.watched for table in trace.tables) else report
-        )
+        report = _of_a_watched_run(report) if trace.watched else report
     others = [folder for folder, _ in found if folder != chosen]
     return report.remarking(Remark.INCIDENT(path=folder) for folder in others)
 

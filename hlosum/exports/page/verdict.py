@@ -76,7 +76,7 @@ def warnings(report: Report | None, sides: Mapping[str, Summary], data: PageData
         found += map(str, report.evidence.gaps if report.evidence else ())
         found += [str(note) for note in report.remarks if note.kind in _LIMITING]
     if report and report.causes and data.held and marks_of(report)[0] not in data.row_of:
-        watched = any("watched" in side.trace.provenance for side in sides.values())
+        watched = any(side.trace.watched for side in sides.values())
         advice = " `hlosum nan FOLDER --html OUT` shows that run." * watched
         found.append(
             f"The culprit was found in another run, and has no record in this page.{advice}"
@@ -93,7 +93,7 @@ def warnings(report: Report | None, sides: Mapping[str, Summary], data: PageData
 
 def watched_marks(summary: Summary) -> list[Mark]:
     """A watched run has no record of the op that made a NaN, so this is where it showed."""
-    first = "watched" in summary.trace.provenance and summary.nan.first
+    first = summary.trace.watched and summary.nan.first
     return [Mark("first NaN", first)] if first else []
 
 
