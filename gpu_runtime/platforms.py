@@ -41,7 +41,8 @@ def platform_of(device: Any) -> str:
     """`cpu`, `cuda`, or a platform that has no native kernels, such as `tpu` or `rocm`."""
     if device.platform != "gpu":
         return str(device.platform)
-    version = device.client.platform_version.lower()
+    # On jax 0.11, a device that is only compiled for gives its name, and not CUDA's.
+    version = device.client.platform_version.lower().replace("nvidia", "cuda")
     return next((name for name in ("rocm", "oneapi", "cuda") if name in version), "gpu")
 
 
