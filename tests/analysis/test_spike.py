@@ -51,6 +51,14 @@ def test_a_growing_layer_is_named_with_the_step_in_which_it_began(tmp_path, opti
     assert report.causes[0].kind == "growth"
 
 
+def test_a_loss_that_climbs_steeply_is_traced_to_the_weights_that_grow(tmp_path):
+    def steep(count, weights):
+        return weights | {"out": weights["out"] * jnp.where(count >= 100, 1.06, 1)}
+
+    cause = run(tmp_path, rate=optax.linear_schedule(1e-2, 0, 90), edit=steep).causes[0]
+    assert "weights['out']" in cause.record.name + cause.why and abs(cause.record.step - 100) <= 6
+
+
 @pytest.mark.parametrize("bad", [0, 5, 100, 159])
 def test_a_bad_batch_is_found_in_any_step(tmp_path, bad):
     report = run(tmp_path, data=lambda i, x: x * np.float32(50 if i == bad else 1))

@@ -47,7 +47,9 @@ class Search:
             sudden = self._weights_before(sudden) or sudden
         stands = sudden.row < alarm.row or self._roles.inputs[alarm.column]
         stands &= alarm.kind is Kind.JUMP
-        growth = self._growth_behind(alarm)
+        # A steep climb also outruns what is usual, though no one step of it jumps.
+        climbs = alarm.kind is Kind.JUMP and not self._jumps(sudden.row)[sudden.column]
+        growth = self._growth_behind(alarm._replace(kind=Kind.GROWTH) if climbs else alarm)
         if stands and growth and not self._roles.schedules[growth.column]:
             growth = None
         return self._schedule_before(sudden._replace(clearest=alarm.row)) or growth or sudden
