@@ -73,7 +73,8 @@ class Replay:
         calls = [call for call in calls if call.number >= max(starts)]
         self._together(lambda: [call.program.rerun for call in calls])
         seen = self._plainly(calls)
-        calls = [call for call in calls if call.number <= self._earliest(calls, seen)]
+        earliest = self._earliest(calls, seen)
+        calls = [call for call in calls if call.number <= earliest]
         last, count = calls[-1], _OBSERVED_CALLS.get(self.incident.trouble, 1)
         kernels = self._together(lambda: self._program(last.program, "kernel"))
         count = min(count, max(1, _OBSERVED_BYTES // kernels.log_bytes))
